@@ -1,0 +1,1 @@
+"""LLBoost: search the orthogonal complement of a head's training features."""

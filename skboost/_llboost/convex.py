@@ -1,0 +1,148 @@
+"""The convex solver: the best perturbation in a ball, whose radius may be chosen."""
+
+import math
+from collections.abc import Callable
+from typing import TypeAlias
+
+import numpy as np
+from scipy.optimize import brentq
+
+from skboost._llboost.device import Array, Backend, HostArray
+from skboost._llboost.losses import Loss
+from skboost._llboost.problem import Problem, Solution
+
+LossFactory: TypeAlias = Callable[
+    [Array, HostArray, HostArray, HostArray, Backend], Loss
+]
+
+# With fewer distinct validation rows a standard error means nothing.
+MIN_ROWS_FOR_EVIDENCE = 5
+# The path ends once the out-of-fold loss is this many standard errors past its best.
+HOPELESS = 3.0
+
+
+def solve_convex(
+    problem: Problem,
+    gamma: float | None,
+    make_loss: LossFactory,
+    charged: tuple[HostArray, HostArray] | None,
+) -> Solution:
+    """Minimise the loss within radius ``gamma``; None chooses it out of fold.
+
+    ``charged`` holds the outputs and weights of the protected rows, if they can drift.
+    """
+    loss = _merged_loss(problem, make_loss, charged)
+    if gamma is None:
+        return _choose_gamma(problem, loss)
+    coordinates = _minimise_in_ball(loss, gamma)
+    problem.progress(1)
+    table = {"gamma": [gamma], "validation_score": [_score(problem, coordinates)]}
+    return Solution(gamma, problem.space.lift(coordinates), table)
+
+
+def _merged_loss(
+    problem: Problem,
+    make_loss: LossFactory,
+    charged: tuple[HostArray, HostArray] | None,
+) -> Loss:
+    """Build the loss with equal rows as one, so that no fold sees a held-out row."""
+    backend, features = problem.backend, problem.space.features
+    rows = np.unique(problem.groups, return_index=True)[1]
+    outputs, weights = problem.outputs[:, rows], np.add.reduceat(problem.weights, rows)
+    targets = np.add.reduceat(problem.targets * problem.weights, rows, axis=1) / weights
+    if charged is not None:
+        rows = np.r_[rows, len(problem.groups) : features.shape[0]]
+        outputs, weights = np.hstack([outputs, charged[0]]), np.r_[weights, charged[1]]
+    features = backend.xp.take(features, backend.asarray(rows, "int64"), axis=0)
+    return make_loss(features, outputs, targets, weights, backend)
+
+
+def _minimise_in_ball(loss: Loss, gamma: float) -> Array:
+    """Find the penalty whose minimiser has norm ``gamma``, unless none is that long."""
+    penalty = loss.curvature
+    coordinates = loss.minimise(penalty)
+    norm = _norm(coordinates, loss.backend)
+    if norm == 0:
+        return coordinates
+    # Walk in steps of ten, so that each solve starts close to its answer.
+    inside = norm <= gamma
+    factor = 0.1 if inside else 10.0
+    while (norm <= gamma) == inside:
+        if penalty < 1e-14 * loss.curvature:
+            return coordinates
+        penalty *= factor
+        coordinates = loss.minimise(penalty)
+        norm, last_norm = _norm(coordinates, loss.backend), norm
+        if inside and norm <= min(gamma, (1 + 1e-10) * last_norm):
+            return coordinates
+
+    def excess(log_penalty: float) -> float:
+        nonlocal coordinates
+        log_norm = known.get(log_penalty)
+        if log_norm is None:
+            coordinates = loss.minimise(math.exp(log_penalty))
+            log_norm = math.log(_norm(coordinates, loss.backend))
+        return log_norm - math.log(gamma)
+
+    # Solving the two ends again could move one of them across the surface.
+    known = {
+        math.log(penalty): math.log(norm),
+        math.log(penalty / factor): math.log(last_norm),
+    }
+    coordinates = loss.minimise(math.exp(brentq(excess, *known, xtol=1e-7)))
+    return coordinates * (gamma / _norm(coordinates, loss.backend))
+
+
+def _choose_gamma(problem: Problem, loss: Loss) -> Solution:
+    """Take the smallest gamma whose out-of-fold loss is not clearly above the least."""
+    backend, n = problem.backend, loss.n_validation
+    weights, targets = backend.to_host(loss.weights[:n]), loss.targets[:, :n]
+    shares, groups = weights / weights.sum(), backend.asarray(problem.groups, "int64")
+    points, losses, rows = [], [], []
+
+    def record(coordinates: Array, held_out_outputs: Array) -> None:
+        points.append(coordinates)
+        losses.append(backend.to_host(loss.row_losses(held_out_outputs, targets)))
+        rows.append(
+            {
+                "gamma": _norm(coordinates, backend),
+                "validation_score": _score(problem, coordinates),
+                "out_of_fold_score": problem.score_outputs(
+                    backend.xp.take(held_out_outputs, groups, axis=1)
+                ),
+                "out_of_fold_loss": float(losses[-1] @ shares),
+            }
+        )
+
+    def worse_than_best(index: int, standard_errors: float) -> bool:
+        # Paired: what makes a row hard for every gamma cancels in the difference.
+        excess = losses[index] - min(losses, key=lambda values: values @ shares)
+        mean = excess @ shares
+        error = np.linalg.norm(shares * (excess - mean)) * math.sqrt(n / (n - 1))
+        return mean > standard_errors * error
+
+    record(backend.zeros(targets.shape[0], problem.space.size), loss.outputs[:, :n])
+    chosen = 0
+    if n >= MIN_ROWS_FOR_EVIDENCE:
+        for _, coordinates, held_out_outputs in loss.path():
+            record(coordinates, held_out_outputs)
+            problem.progress(1)
+            if worse_than_best(-1, HOPELESS):
+                break
+        while worse_than_best(chosen, loss.caution):
+            chosen += 1
+    table = {name: [row[name] for row in rows] for name in rows[0]}
+    perturbation = problem.space.lift(points[chosen]) if chosen else None
+    return Solution(table["gamma"][chosen], perturbation, table)
+
+
+def _score(problem: Problem, coordinates: Array) -> float:
+    if problem.metric is None:
+        return problem.score_perturbation(problem.space.lift(coordinates))
+    features = problem.space.features[: len(problem.groups), :]
+    outputs = problem.backend.asarray(problem.outputs) + coordinates @ features.T
+    return problem.score_outputs(outputs)
+
+
+def _norm(coordinates: Array, backend: Backend) -> float:
+    return float(backend.xp.linalg.vector_norm(coordinates))

@@ -1,0 +1,156 @@
+"""Where the numerics run: an array namespace, its device and its random numbers."""
+
+import math
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import array_api_compat
+import array_api_compat.numpy
+import numpy as np
+from numpy.typing import NDArray
+
+Array: TypeAlias = Any  # lives on a backend's device
+HostArray: TypeAlias = NDArray[Any]
+
+# Arrays that grow with the data are cut into blocks of about this many entries.
+BLOCK_ENTRIES = 2**21
+# A second or so of work on a CPU. Less than this cannot repay starting CUDA.
+GPU_WORTHY_FLOPS = 1e11
+
+
+def on_gpu(data: Any) -> bool:
+    """Tell whether ``data`` is a CuPy array or a CUDA tensor."""
+    return array_api_compat.is_cupy_array(data) or (
+        array_api_compat.is_torch_array(data) and data.is_cuda
+    )
+
+
+def to_host(data: Any) -> Any:
+    """Return CuPy arrays and torch tensors as NumPy arrays, and all else as it is."""
+    if array_api_compat.is_cupy_array(data):
+        return data.get()
+    if array_api_compat.is_torch_array(data):
+        if data.is_floating_point() and data.element_size() < 4:
+            data = data.float()  # NumPy has no bfloat16
+        return data.numpy(force=True)
+    return data
+
+
+def block_slices(n_items: int, entries_per_item: int) -> Iterator[slice]:
+    """Cut ``range(n_items)`` so that a block holds about ``BLOCK_ENTRIES`` entries."""
+    step = max(1, BLOCK_ENTRIES // max(1, entries_per_item))
+    for start in range(0, n_items, step):
+        yield slice(start, min(start + step, n_items))
+
+
+@dataclass(frozen=True)
+class Backend:
+    """An array namespace on one device, with a generator that draws there."""
+
+    name: str
+    xp: Any
+    device: Any
+    rng: Any
+
+    def asarray(self, data: Any, dtype: str = "float64") -> Array:
+        """Put host ``data`` on the device."""
+        return self.xp.asarray(data, dtype=getattr(self.xp, dtype), device=self.device)
+
+    def to_host(self, array: Array) -> HostArray:
+        """Fetch an array from the device."""
+        return to_host(array)
+
+    def zeros(self, *shape: int, dtype: str = "float64") -> Array:
+        """Return zeros on the device."""
+        return self.xp.zeros(shape, dtype=getattr(self.xp, dtype), device=self.device)
+
+    def normal(self, *shape: int) -> Array:
+        """Draw standard normal float32 numbers.
+
+        Box and Muller's transform vectorises, and NumPy's ziggurat does not. These
+        draws are the largest cost of the random search.
+        """
+        xp, size = self.xp, math.prod(shape)
+        uniform = self.rng.random((2, (size + 1) // 2), dtype=np.float32)
+        uniform = self.asarray(uniform, "float32")
+        radius = xp.sqrt(-2 * xp.log(1 - uniform[0, :]))
+        angle = 2 * math.pi * uniform[1, :]
+        uniform[0, :] = radius * xp.cos(angle)
+        uniform[1, :] = radius * xp.sin(angle)
+        return xp.reshape(xp.reshape(uniform, (-1,))[:size], shape)
+
+    def chi_square(self, degrees: int, size: int) -> Array:
+        """Draw the squared lengths of ``size`` normal vectors, in float32."""
+        if degrees <= 0:
+            return self.zeros(size, dtype="float32")
+        return self.asarray(self.rng.chisquare(degrees, size), "float32")
+
+
+def cpu_backend(seed: int) -> Backend:
+    """Return NumPy as a backend."""
+    return Backend("cpu", array_api_compat.numpy, "cpu", np.random.default_rng(seed))
+
+
+def check_device(device: Any) -> None:
+    """Raise unless ``device`` is well formed and, if it names a GPU, that one works."""
+    if not isinstance(device, str) or not re.fullmatch(r"auto|cpu|cuda(:\d+)?", device):
+        raise ValueError(
+            f"device must be 'auto', 'cpu', 'cuda' or 'cuda:N', got {device!r}."
+        )
+    if device.startswith("cuda") and (obstacle := _gpu_obstacle(_gpu_index(device))):
+        raise RuntimeError(f"device={device!r} {obstacle}, or use device='cpu'.")
+
+
+def choose_device(device: str, data_gpu: int | None, flops: float) -> str:
+    """Resolve "auto", given the GPU that holds the input and the size of the job."""
+    if device != "auto":
+        return device if device == "cpu" else f"cuda:{_gpu_index(device)}"
+    index = data_gpu or 0
+    wanted = data_gpu is not None or flops >= GPU_WORTHY_FLOPS
+    return f"cuda:{index}" if wanted and not _gpu_obstacle(index) else "cpu"
+
+
+def gpu_holding(*inputs: Any) -> int | None:
+    """Return the index of the first GPU that holds one of ``inputs``."""
+    for data in filter(on_gpu, inputs):
+        cupy = array_api_compat.is_cupy_array(data)
+        return data.device.id if cupy else data.device.index
+    return None
+
+
+@contextmanager
+def open_backend(device: str, seed: int) -> Iterator[Backend]:
+    """Yield the backend of "cpu" or "cuda:N"; that GPU is current meanwhile."""
+    if device == "cpu":
+        yield cpu_backend(seed)
+        return
+    import cupy
+
+    with cupy.cuda.Device(_gpu_index(device)) as gpu:
+        xp = array_api_compat.array_namespace(cupy.empty(0))
+        yield Backend(device, xp, gpu, cupy.random.default_rng(seed))
+
+
+def _gpu_index(device: str) -> int:
+    return int(device.partition(":")[2] or 0)
+
+
+def _gpu_obstacle(index: int) -> str | None:
+    """Say why GPU ``index`` cannot be used, with the remedy; None if it can."""
+    try:
+        import cupy
+    except ImportError:
+        return (
+            "needs CuPy. Install the 'cuda12' or 'cuda13' extra "
+            '(pip install ".[cuda12]" in a clone of skboost)'
+        )
+    try:
+        count = cupy.cuda.runtime.getDeviceCount()
+    except cupy.cuda.runtime.CUDARuntimeError as error:
+        return f"needs a GPU, but CUDA reports: {error}. Check the driver"
+    if index >= count:
+        return f"is not among the {count} GPUs that CUDA sees. Choose one of them"
+    return None

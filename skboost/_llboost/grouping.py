@@ -1,0 +1,86 @@
+"""Orders and splits of rows that depend on their content alone.
+
+Shuffling rows, or repeating one instead of weighting it, must not change a fit. And
+copies of a row must stay on one side of a split, or it would be judged by itself.
+"""
+
+import hashlib
+import math
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+
+from skboost._llboost.device import HostArray
+
+
+def group_rows(X: Any) -> HostArray:
+    """Number the distinct rows from 0, in an order that their content decides."""
+    if not sparse.issparse(X):
+        table = np.asarray(X, dtype=None if hasattr(X, "shape") else object)
+        table = table.reshape(len(table), -1)
+        try:
+            X = table.astype(np.float64, copy=False)
+        except (TypeError, ValueError):  # text, categories, records
+            return np.unique([_digest(row) for row in table], return_inverse=True)[1]
+        if not np.isfinite(X).all():
+            X = np.nan_to_num(X, nan=math.pi, posinf=math.e, neginf=-math.e)
+
+    # Random projections of the scaled columns order rows the same way whether they
+    # are dense or sparse, in float32 or float64. Two of them tell copies apart.
+    if sparse.issparse(X):
+        X = sparse.csr_array(X, dtype=np.float64, copy=True)
+        scale = abs(X).max(axis=0).toarray().ravel()
+    else:
+        scale = np.maximum(X.max(axis=0), -X.min(axis=0))
+    directions = np.random.default_rng(0).standard_normal((X.shape[1], 2))
+    keys = X @ (directions / np.where(scale > 1e-300, scale, 1)[:, None])
+    order = np.argsort(keys[:, 0])
+    rounding = 1e-14 * math.sqrt(X.shape[1])
+    starts = np.abs(np.diff(keys[order], axis=0)).max(axis=1) > rounding
+    groups = np.empty(len(order), dtype=np.intp)
+    groups[order] = np.r_[0, np.cumsum(starts)]
+    return groups
+
+
+def _digest(row: HostArray) -> bytes:
+    """Return a short digest of a row of any objects, the same in every process."""
+    return hashlib.sha256(str(row.tolist()).encode()).digest()
+
+
+def merge_copies(
+    X: Any, y: HostArray, weights: HostArray
+) -> tuple[HostArray, HostArray, HostArray, HostArray]:
+    """Return one index per distinct (row, target), its total weight and its group.
+
+    The last array maps each of the original rows to its place among these.
+    """
+    groups = group_rows(X)
+    _, rows, inverse = np.unique(
+        np.column_stack([groups, y]), axis=0, return_index=True, return_inverse=True
+    )
+    return rows, np.bincount(inverse.ravel(), weights), groups[rows], inverse.ravel()
+
+
+def choose_validation_rows(
+    X: Any, strata: HostArray, fraction: float, rng: np.random.RandomState
+) -> HostArray:
+    """Mark about ``fraction`` of each stratum's distinct rows, but never all of them."""
+    groups = group_rows(X)
+    n_groups = groups.max() + 1
+    groups = rng.permutation(n_groups)[groups]
+    # A group's turn comes at its position within its stratum; the last one's never.
+    turn = np.zeros(n_groups)
+    for stratum in np.unique(strata):
+        members = np.unique(groups[strata == stratum])
+        position = (np.arange(len(members)) + 0.5) / len(members)
+        position[-1] = np.inf
+        turn[members] = np.maximum(turn[members], position)
+    count = min(math.ceil(round(fraction * n_groups, 9)), np.isfinite(turn).sum())
+    if count == 0:
+        raise ValueError(
+            f"No row can be set aside for validation: X has {n_groups} sample(s) with "
+            "distinct features, and the head needs them all (one for each class). Give "
+            "more rows, or pass X_val and y_val."
+        )
+    return np.isin(groups, np.argsort(turn, kind="stable")[:count])

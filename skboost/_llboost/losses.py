@@ -1,0 +1,194 @@
+"""The two convex losses, each with its minimiser under a ridge penalty.
+
+The minimiser of a convex loss in a ball is the minimiser of that loss plus
+``penalty / 2 * |A|^2``, for the penalty that puts it on the ball's surface.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+
+import numpy as np
+from scipy.optimize import minimize_scalar
+
+from skboost._llboost.device import Array, Backend, HostArray, cpu_backend
+from skboost._llboost.metrics import log_partition
+from skboost._llboost.newton import minimise_cross_entropy
+
+N_FOLDS = 5
+
+
+class Loss(ABC):
+    """``sum_i weights[i] * loss(outputs[:, i] + A @ features[i], targets[:, i])``.
+
+    The first ``targets.shape[1]`` rows are validation rows, and may be held out. Any
+    others are protected rows, whose targets are their own outputs.
+    """
+
+    #: A smaller gamma is chosen unless it is worse by this many standard errors.
+    caution: float
+
+    def __init__(
+        self,
+        features: Array,
+        outputs: HostArray,
+        targets: HostArray,
+        weights: HostArray,
+        backend: Backend,
+    ) -> None:
+        self.backend, self.n_validation = backend, targets.shape[1]
+        self.weights, self.outputs = backend.asarray(weights), backend.asarray(outputs)
+        # In the eigenbasis squared error decouples, and cross-entropy nearly does.
+        weighted = features * backend.xp.sqrt(self.weights)[:, None]
+        energy, self.rotation = backend.xp.linalg.eigh(weighted.T @ weighted)
+        self.energy = backend.xp.abs(energy)
+        self.features = features @ self.rotation
+        protected = self.expected_targets(self.outputs[:, self.n_validation :])
+        self.targets = backend.xp.concat([backend.asarray(targets), protected], axis=1)
+
+    @property
+    @abstractmethod
+    def curvature(self) -> float:
+        """A bound on the Hessian, and so the natural unit of a penalty."""
+
+    @abstractmethod
+    def expected_targets(self, outputs: Array) -> Array:
+        """Return the targets for which ``outputs`` are the best answer."""
+
+    @abstractmethod
+    def row_losses(self, outputs: Array, targets: Array) -> Array:
+        """Return each row's loss."""
+
+    @abstractmethod
+    def minimise(self, penalty: float) -> Array:
+        """Return the penalised minimiser, of shape (n_outputs, n_directions)."""
+
+    @abstractmethod
+    def path(self) -> Iterator[tuple[float, Array, Array]]:
+        """Yield falling penalties, each with its minimiser and out-of-fold outputs."""
+
+
+class SquaredError(Loss):
+    """Half the squared error, solved in closed form with every row held out in turn."""
+
+    caution = 1.0
+
+    @property
+    def curvature(self) -> float:  # noqa: D102
+        return float(self.energy[-1])
+
+    def expected_targets(self, outputs: Array) -> Array:  # noqa: D102
+        return outputs
+
+    def row_losses(self, outputs: Array, targets: Array) -> Array:  # noqa: D102
+        return self.backend.xp.sum((outputs - targets) ** 2, axis=0) / 2
+
+    def minimise(self, penalty: float) -> Array:  # noqa: D102
+        pull = ((self.targets - self.outputs) * self.weights) @ self.features
+        return (pull / (self.energy + penalty)) @ self.rotation.T
+
+    def path(self) -> Iterator[tuple[float, Array, Array]]:  # noqa: D102
+        n = self.n_validation
+        features, targets = self.features[:n, :], self.targets[:, :n]
+        errors = self.outputs[:, :n] - targets
+        # Protected rows start with no error, so they pull only through ``energy``.
+        pull = -(errors * self.weights[:n]) @ features
+        squares = features**2 * self.weights[:n, None]
+        least = max(float(self.energy[0]) / 100, 1e-10 * self.curvature)
+        for penalty in 10 ** np.arange(
+            np.log10(30 * self.curvature), np.log10(least), -0.25
+        ):
+            inverse = 1 / (self.energy + float(penalty))
+            step = pull * inverse
+            held_out_errors = (errors + step @ features.T) / (1 - squares @ inverse)
+            yield float(penalty), step @ self.rotation.T, targets + held_out_errors
+
+
+class CrossEntropy(Loss):
+    """Cross-entropy of the softmax of ``outputs / temperature``, in five folds."""
+
+    caution = 0.5
+
+    def __init__(
+        self,
+        features: Array,
+        outputs: HostArray,
+        targets: HostArray,
+        weights: HostArray,
+        backend: Backend,
+        *,
+        logits: bool,
+    ) -> None:
+        n = targets.shape[1]
+        self.temperature = (
+            1.0 if logits else fit_temperature(outputs[:, :n], targets, weights[:n])
+        )
+        super().__init__(features, outputs, targets, weights, backend)
+        self._start = backend.zeros(1, outputs.shape[0], features.shape[1])
+        # Deal the rows of each class to the folds in turn.
+        by_class = np.lexsort(targets)
+        self._folds = np.full(len(weights), -1)
+        self._folds[by_class] = np.arange(n) % N_FOLDS
+
+    @property
+    def curvature(self) -> float:  # noqa: D102
+        return float(self.energy[-1]) / 2 / self.temperature**2
+
+    def expected_targets(self, outputs: Array) -> Array:  # noqa: D102
+        logits = outputs / self.temperature
+        return self.backend.xp.exp(logits - log_partition(logits, self.backend))
+
+    def row_losses(self, outputs: Array, targets: Array) -> Array:  # noqa: D102
+        logits = outputs / self.temperature
+        fit = self.backend.xp.sum(targets * logits, axis=0)
+        return log_partition(logits, self.backend)[0, :] - fit
+
+    def minimise(self, penalty: float) -> Array:  # noqa: D102
+        self._start = self._descend(self._start, self.weights[None, :], penalty, 1e-7)
+        return self._start[0, ...] @ self.rotation.T
+
+    def path(self) -> Iterator[tuple[float, Array, Array]]:  # noqa: D102
+        backend, n = self.backend, self.n_validation
+        # One batch solves the folds, and last of all the problem on every row.
+        held_out = backend.asarray(np.arange(N_FOLDS + 1)[:, None] == self._folds)
+        weights = self.weights * (1 - held_out)
+        steps = backend.zeros(N_FOLDS + 1, *self._start.shape[1:])
+        for penalty in self.curvature * 10 ** np.arange(0, -8.1, -0.5):
+            steps = self._descend(steps, weights, float(penalty), 1e-2)
+            changes = (steps @ self.features[:n, :].T) * held_out[:, None, :n]
+            outputs = self.outputs[:, :n] + backend.xp.sum(changes, axis=0)
+            yield float(penalty), steps[-1, ...] @ self.rotation.T, outputs
+
+    def _descend(
+        self, start: Array, weights: Array, penalty: float, tolerance: float
+    ) -> Array:
+        scale = self.temperature
+        return scale * minimise_cross_entropy(
+            start / scale,
+            self.features,
+            self.outputs / scale,
+            self.targets,
+            weights,
+            penalty * scale**2,
+            tolerance,
+            self.backend,
+        )
+
+
+def fit_temperature(
+    outputs: HostArray, targets: HostArray, weights: HostArray
+) -> float:
+    """Return the divisor that best turns scores, such as an SVM's, into logits."""
+    n_outputs, n_rows = outputs.shape
+    # As in Platt scaling, softened targets keep the answer finite on separable rows.
+    softened = (n_rows * targets + 2 / max(2, n_outputs)) / (n_rows + 2)
+    centre = outputs.mean(axis=0) if n_outputs > 1 else 0
+    spread = np.sqrt(np.average((outputs - centre) ** 2, 1, weights).mean()) or 1.0
+    host = cpu_backend(seed=0)
+
+    def loss(log_sharpness: float) -> float:
+        logits = outputs * np.exp(log_sharpness) / spread
+        fit = np.sum(softened * logits, axis=0)
+        return (log_partition(logits, host)[0] - fit) @ weights
+
+    best = minimize_scalar(loss, bounds=np.log([0.3, 100]), method="bounded").x
+    return float(spread / np.exp(best))

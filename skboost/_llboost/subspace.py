@@ -1,0 +1,128 @@
+"""The directions that the protected rows occupy, which a perturbation must avoid."""
+
+import math
+from dataclasses import dataclass
+from numbers import Integral
+
+import numpy as np
+
+from skboost._llboost.device import Array, HostArray, block_slices
+from skboost._llboost.rows import Rows
+
+# A Gram matrix squares the condition number. Its eigenvectors are good enough for
+# the guarantee only down to this ratio of singular values.
+GRAM_RESOLUTION = 3e-5
+# A sparse matrix with more entries than this is never made dense as a whole.
+DENSE_ENTRIES = 2**24
+
+
+@dataclass(frozen=True)
+class Basis:
+    """Orthonormal columns: ``matrix``, or ``columns @ matrix`` left unformed."""
+
+    matrix: Array
+    columns: Rows | None = None
+
+    @property
+    def size(self) -> int:
+        """The number of directions."""
+        return self.matrix.shape[1]
+
+    def coordinates(self, vectors: Array) -> Array:
+        """Map rows of feature space to their coordinates in the basis."""
+        if self.columns is not None:
+            vectors = self.columns.transposed_dot(vectors.T).T
+        return vectors @ self.matrix
+
+    def combine(self, coordinates: Array) -> Array:
+        """Map rows of coordinates to feature space."""
+        vectors = coordinates @ self.matrix.T
+        return vectors if self.columns is None else self.columns.dot(vectors.T).T
+
+
+@dataclass(frozen=True)
+class Subspace:
+    """The leading right singular vectors of the protected rows.
+
+    ``exact`` says that they span those rows, up to the rounding of the input.
+    """
+
+    basis: Basis
+    spectrum: HostArray
+    exact: bool
+
+    def remove_from(self, vectors: Array) -> Array:
+        """Project rows onto the orthogonal complement."""
+        # The second pass removes what rounding left of a large parallel part.
+        for _ in range(2):
+            vectors = vectors - self.basis.combine(self.basis.coordinates(vectors))
+        return vectors
+
+
+def count_directions(spectrum: HostArray, rank: float | None) -> int:
+    """Count the directions that ``rank`` asks for: all, a number or an energy share."""
+    if rank is None:
+        return len(spectrum)
+    if isinstance(rank, Integral):
+        return min(int(rank), len(spectrum))
+    energy = np.cumsum(spectrum**2)
+    return int(np.searchsorted(energy, rank * energy[-1])) + 1
+
+
+def find_subspace(rows: Rows, rank: float | None) -> Subspace:
+    """Factorise ``rows`` by their Gram matrix where that is accurate, else by QR."""
+    backend, xp = rows.backend, rows.backend.xp
+    wide = rows.shape[0] < rows.shape[1]
+    tall = rows.transposed() if wide else rows
+    # Only a large sparse matrix keeps its basis as combinations of its own rows.
+    implicit = rows.is_sparse and math.prod(rows.shape) > DENSE_ENTRIES
+
+    energy, vectors = xp.linalg.eigh(tall.gram())
+    spectrum = np.sqrt(np.maximum(backend.to_host(energy)[::-1], 0))
+    vectors = xp.flip(vectors, axis=1)
+    # Rounding every entry moves a singular value by at most eps * |X|_F.
+    own_rounding = 4 * math.sqrt(max(rows.shape)) * np.finfo(np.float64).eps
+    noise = max(rows.precision, own_rounding) * float(np.linalg.norm(spectrum))
+
+    n_nonzero = int(np.sum(spectrum > max(GRAM_RESOLUTION * spectrum[0], noise)))
+    if (
+        count_directions(spectrum, rank) >= n_nonzero
+        and _norm_along(tall, vectors[:, n_nonzero:]) > noise
+    ):
+        if wide and not implicit:
+            # Directions rebuilt from the rows would lose their orthogonality.
+            whole = xp.concat([block for _, block in tall.blocks()])
+            vectors, values, _ = xp.linalg.svd(whole, full_matrices=False)
+            wide = False
+        else:
+            _, values, right = xp.linalg.svd(_triangle(tall), full_matrices=False)
+            vectors = right.T
+        spectrum = backend.to_host(values)
+        n_nonzero = int(np.sum(spectrum > noise))
+
+    held = min(count_directions(spectrum, rank), n_nonzero)
+    vectors = xp.asarray(vectors[:, :held], copy=True)  # contiguous, for BLAS
+    if wide:
+        vectors = vectors / backend.asarray(spectrum[:held])
+        basis = Basis(vectors, tall) if implicit else Basis(tall.dot(vectors))
+    else:
+        basis = Basis(vectors)
+    return Subspace(basis, spectrum[:n_nonzero], exact=held == n_nonzero)
+
+
+def _norm_along(rows: Rows, directions: Array) -> float:
+    """Return the Frobenius norm of ``rows @ directions``."""
+    norm = rows.backend.xp.linalg.vector_norm
+    parts = block_slices(directions.shape[1], rows.shape[0] // 4)
+    return math.hypot(*(float(norm(rows.dot(directions[:, part]))) for part in parts))
+
+
+def _triangle(rows: Rows) -> Array:
+    """Return R of ``rows = QR``, updating it with as many rows at a time as it has."""
+    xp, width = rows.backend.xp, rows.shape[1]
+    stack: list[Array] = []
+    for _, block in rows.blocks():
+        stack.append(block)
+        if sum(part.shape[0] for part in stack) >= 2 * width:
+            stack = [xp.linalg.qr(xp.concat(stack))[1]]
+    return xp.linalg.qr(xp.concat(stack))[1]
