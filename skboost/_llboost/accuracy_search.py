@@ -19,7 +19,7 @@ from skboost._llboost.screen import Screen
 from skboost._llboost.sphere import Candidate
 
 # A row is dropped if a candidate moves its decisive margin past 0 less often than this.
-NEGLIGIBLE_FLIP_PROBABILITY = 1e-7
+NEGLIGIBLE_FLIP_PROBABILITY = 1e-6
 CANDIDATES_PER_BLOCK = 2048
 ROWS_PER_BLOCK = 512
 
@@ -35,7 +35,7 @@ def search_accuracy(
 
     # A margin moves by gamma * reach * (a coordinate on the unit sphere), and that
     # coordinate has lighter tails than a Gaussian of variance 1 / n_dimensions.
-    lengths = backend.to_host(xp.linalg.vector_norm(space.features, axis=1))
+    lengths = np.sqrt(backend.to_host(xp.vecdot(space.features, space.features)))
     reach = gamma * lengths * math.sqrt(min(2, n_outputs))
     limit = min(1.0, -ndtri(NEGLIGIBLE_FLIP_PROBABILITY) / math.sqrt(n_dimensions))
     live = np.flatnonzero(np.abs(margins) < limit * reach)

@@ -87,8 +87,10 @@ def features_of(model: Any, sample: Sample) -> Features:
     X = sample.X
     for transformer in transformers(model):
         X = transformer.transform(X)
+    # Rows that went through no transformer have been checked already.
+    finite = bool(transformers(model))
+    matrix = check_array(X, ensure_all_finite=finite, input_name="X", **FEATURE_FORMAT)
     outputs = outputs_of(layers(model)[-1], X)
-    matrix = check_array(X, input_name="features", **FEATURE_FORMAT)
     return Features(replace(sample, X=X), matrix, outputs)
 
 

@@ -17,8 +17,8 @@ LossFactory: TypeAlias = Callable[
 
 # With fewer distinct validation rows a standard error means nothing.
 MIN_ROWS_FOR_EVIDENCE = 5
-# The path ends once the out-of-fold loss is this many standard errors past its best.
-HOPELESS = 3.0
+# The path ends once the out-of-fold loss is this many times its best.
+HOPELESS = 1.2
 
 
 def solve_convex(
@@ -114,9 +114,12 @@ def _choose_gamma(problem: Problem, loss: Loss) -> Solution:
             }
         )
 
+    def best() -> HostArray:
+        return min(losses, key=lambda values: values @ shares)
+
     def worse_than_best(index: int, standard_errors: float) -> bool:
         # Paired: what makes a row hard for every gamma cancels in the difference.
-        excess = losses[index] - min(losses, key=lambda values: values @ shares)
+        excess = losses[index] - best()
         mean = excess @ shares
         error = np.linalg.norm(shares * (excess - mean)) * math.sqrt(n / (n - 1))
         return mean > standard_errors * error
@@ -127,13 +130,31 @@ def _choose_gamma(problem: Problem, loss: Loss) -> Solution:
         for _, coordinates, held_out_outputs in loss.path():
             record(coordinates, held_out_outputs)
             problem.progress(1)
-            if worse_than_best(-1, HOPELESS):
+            if losses[-1] @ shares > HOPELESS * (best() @ shares):
                 break
-        while worse_than_best(chosen, loss.caution):
+        evidence = loss.caution * _standard_errors_needed(loss)
+        while worse_than_best(chosen, evidence):
             chosen += 1
     table = {name: [row[name] for row in rows] for name in rows[0]}
     perturbation = problem.space.lift(points[chosen]) if chosen else None
     return Solution(table["gamma"][chosen], perturbation, table)
+
+
+def _standard_errors_needed(loss: Loss) -> float:
+    """Ask for more evidence where a standard error understates the risk.
+
+    If few rows and few directions hold what the projection leaves, as with collinear
+    spectra, an unseen row may lie far beyond them all, and a perturbation that looked
+    safe out of fold moves it wildly. docs/method.md has the reasoning.
+    """
+    xp, n = loss.backend.xp, loss.n_validation
+    features, shares = loss.features[:n, :], loss.weights[:n] / xp.sum(loss.weights[:n])
+    energies = xp.sum(features**2, axis=1)
+    moments = (features.T * shares) @ features
+    total = float(energies @ shares) or math.inf
+    kurtosis = float((energies / total) ** 2 @ shares)
+    concentration = _norm(moments, loss.backend) / total  # 1 / sqrt(effective rank)
+    return min(4.0, 3 * kurtosis * concentration)
 
 
 def _score(problem: Problem, coordinates: Array) -> float:

@@ -68,19 +68,10 @@ class Backend:
         return self.xp.zeros(shape, dtype=getattr(self.xp, dtype), device=self.device)
 
     def normal(self, *shape: int) -> Array:
-        """Draw standard normal float32 numbers.
-
-        Box and Muller's transform vectorises, and NumPy's ziggurat does not. These
-        draws are the largest cost of the random search.
-        """
-        xp, size = self.xp, math.prod(shape)
-        uniform = self.rng.random((2, (size + 1) // 2), dtype=np.float32)
-        uniform = self.asarray(uniform, "float32")
-        radius = xp.sqrt(-2 * xp.log(1 - uniform[0, :]))
-        angle = 2 * math.pi * uniform[1, :]
-        uniform[0, :] = radius * xp.cos(angle)
-        uniform[1, :] = radius * xp.sin(angle)
-        return xp.reshape(xp.reshape(uniform, (-1,))[:size], shape)
+        """Draw standard normal float32 numbers."""
+        return self.asarray(
+            self.rng.standard_normal(shape, dtype=np.float32), "float32"
+        )
 
     def chi_square(self, degrees: int, size: int) -> Array:
         """Draw the squared lengths of ``size`` normal vectors, in float32."""
@@ -89,9 +80,34 @@ class Backend:
         return self.asarray(self.rng.chisquare(degrees, size), "float32")
 
 
+class HostGenerator(np.random.Generator):
+    """NumPy's generator, with faster normal draws: the random search's largest cost."""
+
+    def standard_normal(self, size: tuple[int, ...], dtype: type) -> HostArray:  # type: ignore[override]
+        """Use Box and Muller's transform, which vectorises as the ziggurat does not."""
+        count = math.prod(size)
+        bits = self.bit_generator.random_raw((count + 1) // 2).view(np.int32)
+        draws: HostArray = bits.astype(dtype)
+        radius, angle = draws.reshape(2, -1)
+        np.abs(radius, out=radius)
+        radius += 0.5
+        radius *= 2.0**-31
+        np.log(radius, out=radius)
+        radius *= -2
+        np.sqrt(radius, out=radius)
+        angle *= math.pi * 2.0**-31
+        cosine = np.cos(angle)
+        np.sin(angle, out=angle)
+        angle *= radius
+        radius *= cosine
+        return draws[:count].reshape(size)
+
+
 def cpu_backend(seed: int) -> Backend:
     """Return NumPy as a backend."""
-    return Backend("cpu", array_api_compat.numpy, "cpu", np.random.default_rng(seed))
+    return Backend(
+        "cpu", array_api_compat.numpy, "cpu", HostGenerator(np.random.SFC64(seed))
+    )
 
 
 def check_device(device: Any) -> None:

@@ -24,7 +24,7 @@ class Loss(ABC):
     others are protected rows, whose targets are their own outputs.
     """
 
-    #: A smaller gamma is chosen unless it is worse by this many standard errors.
+    #: Scales the evidence that a larger gamma needs. Squared error is the riskier.
     caution: float
 
     def __init__(

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 from scipy import linalg, sparse
+from sklearn import config_context
 from sklearn.base import is_classifier
 
 from skboost._llboost.device import HostArray, block_slices
@@ -16,8 +17,8 @@ TOLERANCE = 1e-9
 
 
 def ask(head: Any, method: str, X: Any) -> HostArray:
-    """Call a method on rows of our own making, which have no column names."""
-    with warnings.catch_warnings():
+    """Call a method on rows that are known to be finite, but may have no names."""
+    with warnings.catch_warnings(), config_context(assume_finite=True):
         warnings.filterwarnings("ignore", "X does not have valid feature names")
         return np.asarray(getattr(head, method)(X))
 

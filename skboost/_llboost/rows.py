@@ -37,21 +37,22 @@ class Rows:
         """The relative rounding error that the stored entries carry."""
         return float(np.finfo(self.matrix.dtype).eps)
 
-    def host(self, rows: slice = slice(None)) -> Any:
+    def host(self, rows: slice = slice(None), dtype: str = "float64") -> Any:
         """Form some rows on the host, sparse if the matrix is."""
         part = self.matrix[rows]
         if self.intercept:
             stack = sparse.hstack if self.is_sparse else np.hstack
-            part = stack([part, np.ones((part.shape[0], 1))])
+            part = stack([part, np.ones((part.shape[0], 1), dtype)])
         if self.is_sparse:
-            part = sparse.csr_array(part, dtype=np.float64)
+            part = sparse.csr_array(part, dtype=dtype)
         return part if self.scale is None else part * self.scale[rows, None]
 
-    def blocks(self) -> Iterator[tuple[slice, Array]]:
+    def blocks(self, dtype: str = "float64") -> Iterator[tuple[slice, Array]]:
         """Yield each block's place, and its rows as a dense array on the device."""
         for rows in block_slices(*self.shape):
-            part = self.host(rows)
-            yield rows, self.backend.asarray(part.toarray() if self.is_sparse else part)
+            part = self.host(rows, dtype)
+            part = part.toarray() if self.is_sparse else part
+            yield rows, self.backend.asarray(part, dtype)
 
     def transposed(self) -> Self:
         """Return the transpose."""
@@ -70,12 +71,14 @@ class Rows:
             return self.backend.asarray(self.host().T @ self.backend.to_host(other))
         return sum(block.T @ other[rows, :] for rows, block in self.blocks())
 
-    def gram(self) -> Array:
-        """Return ``self.T @ self``."""
+    def gram(self, dtype: str = "float64") -> Array:
+        """Return ``self.T @ self`` in float64, from dense products in ``dtype``."""
         if self.is_sparse:
             matrix = self.host()
             return self.backend.asarray((matrix.T @ matrix).toarray())
-        return sum(block.T @ block for _, block in self.blocks())
+        xp = self.backend.xp
+        products = (block.T @ block for _, block in self.blocks(dtype))
+        return sum(xp.astype(product, xp.float64) for product in products)
 
 
 def stack_rows(top: Any, bottom: Any) -> Any:

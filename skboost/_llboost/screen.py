@@ -17,7 +17,6 @@ from skboost._llboost.search_space import standard_rotation
 from skboost._llboost.sphere import reveal, scale_to_sphere
 
 MAX_MARGINS = 4096
-MARGINS_PER_STAGE = 64
 # Unit margins add no coordinate for a squared length below this...
 NEGLIGIBLE_ENERGY = 1e-7
 # ...so near misses, in standard deviations, are resolved in the candidate's favour.
@@ -62,7 +61,8 @@ class Screen:
         self.backend, self.n_dimensions = backend, n_dimensions
         self.total_gain = float(stakes[stakes > 0].sum())
         # No bound is any use unless some rows that can be lost are among the margins.
-        usable = np.sum(stakes > 0) < MAX_MARGINS * 2 / 3
+        self.n_wrong = int(np.sum(stakes > 0))
+        usable = self.n_wrong < MAX_MARGINS * 2 / 3
         self.n_margins = min(len(stakes), MAX_MARGINS) if usable else 0
         self.features = features[: self.n_margins, :]
         self.contrasts = backend.asarray(contrasts[:, : self.n_margins])
@@ -77,27 +77,21 @@ class Screen:
         backend, xp = self.backend, self.backend.xp
         remainders = backend.zeros(size, dtype="float32") + 1
         bounds = backend.zeros(size) + self.total_gain
-        coordinates, n_known, index = backend.zeros(size, 0, dtype="float32"), 0, 0
+        known, index = backend.zeros(size, 0, dtype="float32"), 0
         while bounds.shape[0] and (stage := self._stage(index)):
-            new, remainders = reveal(
-                remainders, stage.n_new, self.n_dimensions - n_known, backend
-            )
-            coordinates = xp.concat([coordinates, new], axis=1)
-            flips = xp.astype(
-                coordinates @ stage.loadings > stage.thresholds, xp.float32
-            )
-            bounds = bounds + (
-                xp.astype(flips @ stage.stakes, xp.float64) - stage.gain_on_offer
-            )
-            keep = bounds > floor
-            if not bool(xp.all(keep)):
-                bounds, coordinates, remainders = (
-                    bounds[keep],
-                    coordinates[keep],
-                    remainders[keep],
+            n_hidden = self.n_dimensions - known.shape[1]
+            new, remainders = reveal(remainders, stage.n_new, n_hidden, backend)
+            known = xp.concat([known, new], axis=1) if index else new
+            flips = xp.astype(known @ stage.loadings > stage.thresholds, xp.float32)
+            bounds += xp.astype(flips @ stage.stakes, xp.float64) - stage.gain_on_offer
+            keep = xp.nonzero(bounds > floor)[0]
+            if keep.shape[0] < bounds.shape[0]:
+                bounds, known, remainders = (
+                    xp.take(array, keep, axis=0)
+                    for array in (bounds, known, remainders)
                 )
-            n_known, index = n_known + stage.n_new, index + 1
-        return Hopefuls(backend.to_host(bounds), coordinates, remainders)
+            index += 1
+        return Hopefuls(backend.to_host(bounds), known, remainders)
 
     def complete(self, hopefuls: Hopefuls, which: HostArray) -> tuple[Array, Array]:
         """Draw the other search-space coordinates of some hopefuls, and what is left."""
@@ -131,7 +125,9 @@ class Screen:
             start = self.mixing.shape[0]
             if start == self.n_margins:
                 return None
-            size = max(MARGINS_PER_STAGE, start // 4)
+            # Few candidates fail before the wrong rows end, and many soon after.
+            ahead = self.n_wrong - start
+            size = min(ahead, 256) if ahead > 0 else max(16, start // 6, -ahead // 2)
             self._add_stage(slice(start, min(start + size, self.n_margins)))
         return self.stages[index]
 

@@ -77,9 +77,7 @@ def find_subspace(rows: Rows, rank: float | None) -> Subspace:
     # Only a large sparse matrix keeps its basis as combinations of its own rows.
     implicit = rows.is_sparse and math.prod(rows.shape) > DENSE_ENTRIES
 
-    energy, vectors = xp.linalg.eigh(tall.gram())
-    spectrum = np.sqrt(np.maximum(backend.to_host(energy)[::-1], 0))
-    vectors = xp.flip(vectors, axis=1)
+    spectrum, vectors = _gram_spectrum(tall, rank)
     # Rounding every entry moves a singular value by at most eps * |X|_F.
     own_rounding = 4 * math.sqrt(max(rows.shape)) * np.finfo(np.float64).eps
     noise = max(rows.precision, own_rounding) * float(np.linalg.norm(spectrum))
@@ -108,6 +106,32 @@ def find_subspace(rows: Rows, rank: float | None) -> Subspace:
     else:
         basis = Basis(vectors)
     return Subspace(basis, spectrum[:n_nonzero], exact=held == n_nonzero)
+
+
+def _gram_spectrum(rows: Rows, rank: float | None) -> tuple[HostArray, Array]:
+    """Return falling singular values and their vectors, in float32 if that will do."""
+    backend = rows.backend
+
+    def decompose(gram: Array) -> tuple[HostArray, Array]:
+        energy, vectors = backend.xp.linalg.eigh(gram)
+        values = np.sqrt(np.maximum(backend.to_host(energy)[::-1], 0))
+        return values, backend.xp.flip(vectors, axis=1)
+
+    # Truncating a long float32 matrix needs no more than float32 products, at half the
+    # time, provided that the first direction left out is far above their rounding.
+    if (
+        rank is not None
+        and rows.precision > 1e-8
+        and math.prod(rows.shape) > DENSE_ENTRIES
+    ):
+        with np.errstate(over="ignore", invalid="ignore"):
+            gram = rows.gram("float32")
+        if 1e-20 < float(backend.xp.linalg.trace(gram)) < 1e30:
+            spectrum, vectors = decompose(gram)
+            left_out = spectrum[count_directions(spectrum, rank) :]
+            if len(left_out) and left_out[0] ** 2 > 0.01 * np.mean(spectrum**2):
+                return spectrum, vectors
+    return decompose(rows.gram())
 
 
 def _norm_along(rows: Rows, directions: Array) -> float:

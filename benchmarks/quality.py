@@ -1,0 +1,105 @@
+"""What LLBoost gains on unseen rows, beside the plain head and a refit on both sets.
+
+Usage: python benchmarks/quality.py [classification] [regression]
+"""
+
+import sys
+from functools import partial
+
+import numpy as np
+from fashion import load_features
+from report import mean_and_spread, print_header, print_row
+from sklearn.base import clone
+from sklearn.frozen import FrozenEstimator
+from sklearn.linear_model import LogisticRegression, Ridge
+from sklearn.metrics import mean_squared_error
+from tables import gaussian, real_tables, split
+from threadpoolctl import threadpool_limits
+
+from skboost import LLBoostClassifier, LLBoostRegressor
+
+
+def fit_all(booster, head, train, val, seed):
+    """Return the head, both solvers on it, and a refit on both sets."""
+    head = clone(head).fit(*train)
+    boosted = [
+        booster(
+            FrozenEstimator(head), solver=solver, protect=train[0], random_state=seed
+        )
+        for solver in ("convex", "random")
+    ]
+    both = map(np.concatenate, zip(train, val, strict=True))
+    return [head, *(model.fit(*val) for model in boosted), clone(head).fit(*both)]
+
+
+def classification():
+    """Accuracy in %: the head's, then each method's change in points."""
+    X, y = load_features("resnet-50", "t10k")
+    pair = np.isin(y, (0, 6))
+    cases = {
+        "ResNet-50, 10 classes, 300 + 300": (X, y, 300, 300, None),
+        "ResNet-50, 2 classes, 100 + 100": (X[pair], y[pair], 100, 100, None),
+        "ResNet-18, 10 classes, 5,000 + 2,000, rank 212": (
+            *load_features("resnet-18", "t10k"),
+            *(5000, 2000, 212),
+        ),
+    }
+    print_header("problem", "method", "validation", "test", "training rows flipped")
+    for name, (X, y, n_train, n_val, rank) in cases.items():
+        results = []
+        for seed in range(10):
+            train, val, test = split(X, y, n_train, n_val, seed)
+            booster = partial(LLBoostClassifier, rank=rank, preserve="outputs")
+            models = fit_all(
+                booster, LogisticRegression(max_iter=3000), train, val, seed
+            )
+            scores = [[100 * m.score(*rows) for rows in (val, test)] for m in models]
+            labels = np.array([m.predict(train[0]) for m in models])
+            results.append(np.column_stack([scores, (labels != labels[0]).sum(axis=1)]))
+        results = np.transpose(results, (1, 2, 0))
+        print_row(
+            name, "head", *(mean_and_spread(r, ".1f") for r in results[0, :2]), ""
+        )
+        for method, result in zip(
+            ("convex", "random", "refit"), results[1:], strict=True
+        ):
+            gains = (mean_and_spread(r, "+.2f") for r in result[:2] - results[0, :2])
+            print_row("", method, *gains, f"{result[2].mean():.1f}")
+
+
+def regression():
+    """MSE: the head's, then each method's as a share of it. Validation / test."""
+    cases = {
+        "Gaussian, noiseless, 100 + 100": gaussian,
+        "Gaussian, noise 0.5, 100 + 100": partial(gaussian, noise=0.5),
+        "pure noise, 100 + 100": partial(gaussian, signal=0.0, noise=1.0),
+    }
+    for name, X, y in real_tables():
+        for sizes in ((50, 50), (80, 20)):
+            cases["{}, {} + {}".format(name, *sizes)] = partial(split, X, y, *sizes)
+    print_header("problem", "head", "convex", "its worst test", "random", "refit")
+    for name, draw in cases.items():
+        errors = []
+        for seed in range(20):
+            train, val, test = draw(seed)
+            errors.append(
+                [
+                    [mean_squared_error(y, model.predict(X)) for X, y in (val, test)]
+                    for model in fit_all(LLBoostRegressor, Ridge(), train, val, seed)
+                ]
+            )
+        head, *others = np.transpose(errors, (1, 2, 0))
+        convex, *rest = (
+            f"{val.mean():.2f} / {mean_and_spread(test, '.3f')}"
+            for val, test in others / head
+        )
+        worst = f"{max(others[0][1] / head[1]):.2f}"
+        print_row(name, "{:.3g} / {:.3g}".format(*head.mean(1)), convex, worst, *rest)
+
+
+if __name__ == "__main__":
+    with threadpool_limits(1):  # LogisticRegression is faster so, on few cores
+        for case in (classification, regression):
+            if case.__name__ in sys.argv[1:] or len(sys.argv) == 1:
+                print(f"\n{case.__doc__}")
+                case()

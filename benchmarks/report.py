@@ -1,0 +1,31 @@
+"""Timing, and the Markdown tables that the benchmarks print."""
+
+import time
+
+import numpy as np
+
+
+def seconds(function, repeats):
+    """Return the median wall time of ``function()``."""
+    times = []
+    for _ in range(repeats):
+        time.sleep(0.3)  # idle BLAS threads spin for a while, and slow the next library
+        start = time.perf_counter()
+        function()
+        times.append(time.perf_counter() - start)
+    return float(np.median(times))
+
+
+def mean_and_spread(values, form):
+    """Format the mean, and the standard deviation over seeds."""
+    return f"{np.mean(values):{form}} ± {np.std(values, ddof=1):{form.lstrip('+')}}"
+
+
+def print_header(*names):
+    print()
+    print_row(*names)
+    print_row(*["---"] * len(names))
+
+
+def print_row(*cells):
+    print("|", " | ".join(map(str, cells)), "|", flush=True)
