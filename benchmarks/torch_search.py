@@ -8,7 +8,7 @@ import torch
 
 
 def torch_search(head, X_train, X_val, y_val, gamma, rank, n_candidates, batch_size):
-    """Return the best accuracy on the validation rows, and the weights that reach it."""
+    """Return the best validation accuracy, and the weights that reach it."""
 
     def with_ones(X):
         return torch.nn.functional.pad(torch.tensor(X), (0, 1), value=1.0)

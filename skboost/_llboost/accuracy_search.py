@@ -117,7 +117,7 @@ class _Referee:
         self.most = float(stakes[stakes > 0].sum())
 
     def gains(self, points: Array, floor: float) -> Array:
-        """Return each candidate's gain, or -inf once it is known not to pass ``floor``."""
+        """Return each candidate's gain, or -inf once it cannot pass ``floor``."""
         backend, xp = self.backend, self.backend.xp
         size, n_outputs, n_directions = points.shape
         # Start from every live row being right, and pay for each one that is not.

@@ -14,8 +14,9 @@ from sklearn.utils import Tags, check_array, check_random_state, get_tags
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from skboost._llboost import wrappers
-from skboost._llboost.boosting import Outcome, Settings, boost, features_of
+from skboost._llboost.boosting import Outcome, Settings, boost
 from skboost._llboost.device import HostArray, gpu_holding, to_host
+from skboost._llboost.features import features_of
 from skboost._llboost.grouping import choose_validation_rows
 from skboost._llboost.heads import AffineHead
 from skboost._llboost.inputs import (
@@ -225,8 +226,8 @@ class BaseLLBoost(MetaEstimatorMixin, BaseEstimator):
             if X_val is None and self.protect is None:
                 raise ValueError(
                     "A frozen head needs to know which rows to protect. Either call "
-                    "fit(X_train, y_train, X_val=..., y_val=...), or set protect=X_train "
-                    "and call fit on the validation rows."
+                    "fit(X_train, y_train, X_val=..., y_val=...), or set "
+                    "protect=X_train and call fit on the validation rows."
                 )
         elif self.protect is not None:
             raise ValueError(
@@ -247,7 +248,8 @@ class BaseLLBoost(MetaEstimatorMixin, BaseEstimator):
     ) -> Sample:
         if y is None:
             raise ValueError(
-                f"{type(self).__name__} requires y to be passed, but the target y is None."
+                f"{type(self).__name__} requires y to be passed, but the target y "
+                "is None."
             )
         X = self._check_rows(X, f"X{suffix}", raw)
         y = self._task.check_targets(to_host(y), f"y{suffix}")

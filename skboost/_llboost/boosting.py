@@ -4,29 +4,24 @@ import copy
 import math
 import warnings
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
 import numpy as np
 from scipy import sparse
-from sklearn.metrics import get_scorer
-from sklearn.utils import check_array
 from tqdm.auto import tqdm
 
 from skboost._llboost.convex import solve_convex
-from skboost._llboost.device import Backend, HostArray, choose_device, open_backend
-from skboost._llboost.grouping import merge_copies
+from skboost._llboost.device import HostArray, choose_device, open_backend
+from skboost._llboost.features import Features
 from skboost._llboost.heads import AffineHead
-from skboost._llboost.inputs import FEATURE_FORMAT, Sample
+from skboost._llboost.judge import Judge
 from skboost._llboost.probing import outputs_of, spread_rows, winners
-from skboost._llboost.problem import Problem, Solution
+from skboost._llboost.problem import Solution
 from skboost._llboost.random_search import solve_random
 from skboost._llboost.rows import Rows, stack_rows
-from skboost._llboost.scoring import Scoring
 from skboost._llboost.search_space import find_search_space
 from skboost._llboost.subspace import Subspace, count_directions, find_subspace
 from skboost._llboost.tasks import Task
-from skboost._llboost.wrappers import layers, transformers
 
 # In an exact null space, the most that an output may move, relative to the largest.
 DRIFT_TOLERANCE = 1e-9
@@ -49,21 +44,6 @@ class Settings:
 
 
 @dataclass(frozen=True)
-class Features:
-    """A sample at the head's door: as the head takes it, as a matrix, and its outputs."""
-
-    sample: Sample
-    matrix: Any
-    outputs: HostArray
-
-    @property
-    def weights(self) -> HostArray:
-        """The sample's weights, or ones."""
-        given = self.sample.weights
-        return np.ones(len(self.outputs)) if given is None else given
-
-
-@dataclass(frozen=True)
 class Outcome:
     """What a boost did. ``searched`` is False if no direction was left."""
 
@@ -82,18 +62,6 @@ class Outcome:
     n_flips: int = 0
 
 
-def features_of(model: Any, sample: Sample) -> Features:
-    """Pass a sample through the model's transformers, and then through its head."""
-    X = sample.X
-    for transformer in transformers(model):
-        X = transformer.transform(X)
-    # Rows that went through no transformer have been checked already.
-    finite = bool(transformers(model))
-    matrix = check_array(X, ensure_all_finite=finite, input_name="X", **FEATURE_FORMAT)
-    outputs = outputs_of(layers(model)[-1], X)
-    return Features(replace(sample, X=X), matrix, outputs)
-
-
 def boost(
     estimator: Any,
     protected: Features,
@@ -103,65 +71,17 @@ def boost(
 ) -> Outcome:
     """Search for a better head that gives the protected rows the same outputs."""
     head = AffineHead(estimator, protected.matrix, validation.matrix)
-    labels = task.encode(validation.sample.y, head)
-    rows, weights, groups, restore = merge_copies(
-        validation.matrix, labels, validation.weights
-    )
     flops = _estimate_flops(head, protected, validation, settings)
     device = choose_device(settings.device, settings.data_gpu, flops)
     with open_backend(device, settings.seed) as backend:
-        name = task.default_scoring if settings.scoring is None else settings.scoring
-        metric = task.metric(name, labels[rows], weights, head, backend)
-        scoring = Scoring(get_scorer(name), metric, head, validation.sample, backend)
-        score_outputs = partial(scoring.of_outputs, restore=restore)
-
-        def score(model: Any, outputs: HostArray) -> float:
-            if metric is None:
-                return scoring.of_model(model)
-            return score_outputs(backend.asarray(outputs[rows].T))
-
-        baseline = score(estimator, validation.outputs)
-        subspace = find_subspace(
-            _protected_rows(protected, head, settings, backend), settings.rank
-        )
-        # Outside an exact null space the convex solver pays for the protected rows' drift.
-        charged = settings.solver == "convex" and not subspace.exact
-        felt = validation.matrix[rows]
-        felt = stack_rows(felt, protected.matrix) if charged else felt
-        space = find_search_space(Rows(felt, backend, head.has_intercept), subspace)
-
-        solution = Solution(0.0, None, {"gamma": [0.0], "validation_score": [baseline]})
-        if space.size == 0:
-            _warn_nothing_left(subspace, space.n_features)
-        elif math.isnan(baseline):
-            _warn("The scorer gives NaN on the validation rows, so the head is kept.")
-        elif (gamma := _starting_gamma(head, settings)) > 0:
-            with _progress_bar(settings) as bar:
-                problem = Problem(
-                    space,
-                    validation.outputs[rows].T,
-                    task.targets(labels[rows], head),
-                    weights,
-                    groups,
-                    metric,
-                    score_outputs,
-                    scoring.of_perturbation,
-                    bar.update,
-                    backend,
-                )
-                adapt = settings.gamma == "auto"
-                if settings.solver == "random":
-                    solution = solve_random(
-                        problem, gamma, settings.n_candidates, adapt=adapt
-                    )
-                else:
-                    drifting = (
-                        (protected.outputs.T, protected.weights) if charged else None
-                    )
-                    solution = solve_convex(
-                        problem, None if adapt else gamma, task.loss(head), drifting
-                    )
-
+        judge = Judge(head, validation, task, settings.scoring, backend)
+        # Weights decide which directions lead, but not what all of them span.
+        weights = None if settings.rank is None else protected.sample.weights
+        scale = None if weights is None else np.sqrt(weights)
+        rows = Rows(protected.matrix, backend, head.has_intercept, scale)
+        subspace = find_subspace(rows, settings.rank)
+        found = _search(judge, protected, subspace, task, settings)
+        solution = found or judge.no_solution()
         zero = np.zeros_like(head.weights)
         kept = Outcome(
             copy.deepcopy(estimator),
@@ -170,26 +90,63 @@ def boost(
             gamma=0.0 if settings.gamma == "auto" else solution.gamma,
             rank=subspace.basis.size,
             device=backend.name,
-            baseline_score=baseline,
-            best_score=baseline,
+            baseline_score=judge.baseline,
+            best_score=judge.baseline,
             table=_as_columns(solution.table),
-            searched=space.size > 0,
+            searched=found is not None,
         )
-        if solution.perturbation is None:
-            return kept
-        perturbation = backend.to_host(solution.perturbation)
-        if (norm := np.linalg.norm(perturbation)) > solution.gamma:  # by rounding
-            perturbation = perturbation * (solution.gamma / norm)
-        # The verdict is on the real model, in its own precision.
-        boosted = copy.deepcopy(head.perturbed(perturbation))
-        new_outputs = outputs_of(boosted, validation.sample.X)
-        best = score(boosted, new_outputs)
-    if not best > baseline or math.isclose(best, baseline, rel_tol=1e-12):
+        return _accept(solution, kept, judge, protected, subspace.exact)
+
+
+def _search(
+    judge: Judge,
+    protected: Features,
+    subspace: Subspace,
+    task: Task,
+    settings: Settings,
+) -> Solution | None:
+    """Run the solver; None means that no direction is left for it."""
+    head, felt = judge.head, judge.features.matrix[judge.rows]
+    # Outside an exact null space the convex solver pays for the protected rows' drift.
+    charged = None
+    if settings.solver == "convex" and not subspace.exact:
+        charged = protected.outputs.T, protected.weights
+        felt = stack_rows(felt, protected.matrix)
+    space = find_search_space(Rows(felt, judge.backend, head.has_intercept), subspace)
+    if space.size == 0:
+        _warn_nothing_left(subspace, space.n_features)
+        return None
+    if math.isnan(judge.baseline):
+        _warn("The scorer gives NaN on the validation rows, so the head is kept.")
+        return judge.no_solution()
+    gamma, adapt = _starting_gamma(head, settings), settings.gamma == "auto"
+    if gamma == 0:
+        return judge.no_solution()
+    with _progress_bar(settings) as bar:
+        problem = judge.problem(space, bar.update)
+        if settings.solver == "random":
+            return solve_random(problem, gamma, settings.n_candidates, adapt=adapt)
+        return solve_convex(problem, None if adapt else gamma, task.loss(head), charged)
+
+
+def _accept(
+    solution: Solution, kept: Outcome, judge: Judge, protected: Features, exact: bool
+) -> Outcome:
+    """Take the solution if the real model, in its own precision, bears it out."""
+    if solution.perturbation is None:
+        return kept
+    head, perturbation = judge.head, judge.backend.to_host(solution.perturbation)
+    if (norm := np.linalg.norm(perturbation)) > solution.gamma:  # by rounding
+        perturbation = perturbation * (solution.gamma / norm)
+    boosted = copy.deepcopy(head.perturbed(perturbation))
+    new_outputs = outputs_of(boosted, judge.features.sample.X)
+    best = judge.score(boosted, new_outputs)
+    if not best > judge.baseline or math.isclose(best, judge.baseline, rel_tol=1e-12):
         return kept
 
     moved = outputs_of(boosted, protected.sample.X)
     drift = float(np.abs(moved - protected.outputs).max())
-    if subspace.exact and drift > _allowed_drift(head, protected, new_outputs):
+    if exact and drift > _allowed_drift(head, protected, new_outputs):
         _warn(
             f"Rounding would move a protected output by {drift:.3g}, so the head is "
             "kept. Standardise the features, use float64, or give a smaller gamma."
@@ -207,15 +164,6 @@ def boost(
         drift=drift,
         n_flips=int(np.sum(winners(moved) != winners(protected.outputs))),
     )
-
-
-def _protected_rows(
-    protected: Features, head: AffineHead, settings: Settings, backend: Backend
-) -> Rows:
-    # Weights decide which directions lead, but not what all of them span.
-    weights = None if settings.rank is None else protected.sample.weights
-    scale = None if weights is None else np.sqrt(weights)
-    return Rows(protected.matrix, backend, head.has_intercept, scale)
 
 
 def _starting_gamma(head: AffineHead, settings: Settings) -> float:
@@ -245,7 +193,7 @@ def _allowed_drift(
 def _estimate_flops(
     head: AffineHead, protected: Features, validation: Features, settings: Settings
 ) -> float:
-    """Estimate the work that a GPU would take over; sparse products stay on the host."""
+    """Estimate the work that a GPU would take over, which is none of the sparse."""
     if sparse.issparse(protected.matrix):
         return 0.0
     (n_outputs, width), n_rows = head.coef.shape, len(validation.outputs)

@@ -18,7 +18,7 @@ LossFactory: TypeAlias = Callable[
 # With fewer distinct validation rows a standard error means nothing.
 MIN_ROWS_FOR_EVIDENCE = 5
 # The path ends once the out-of-fold loss is this many times its best.
-HOPELESS = 1.2
+HOPELESS = 1.1
 
 
 def solve_convex(
@@ -66,9 +66,12 @@ def _minimise_in_ball(loss: Loss, gamma: float) -> Array:
         return coordinates
     # Walk in steps of ten, so that each solve starts close to its answer.
     inside = norm <= gamma
+    start = float(loss.row_losses(loss.outputs, loss.targets) @ loss.weights)
+    negligible = 1e-10 * start / gamma / gamma
     factor = 0.1 if inside else 10.0
     while (norm <= gamma) == inside:
-        if penalty < 1e-14 * loss.curvature:
+        # The penalised minimiser is within penalty * gamma^2 of the best in the ball.
+        if inside and penalty < max(negligible, 1e-14 * loss.curvature):
             return coordinates
         penalty *= factor
         coordinates = loss.minimise(penalty)

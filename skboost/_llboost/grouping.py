@@ -15,7 +15,7 @@ from skboost._llboost.device import HostArray
 
 
 def group_rows(X: Any) -> HostArray:
-    """Number the distinct rows from 0, in an order that their content decides."""
+    """Label the distinct rows 0, 1, ... in an order that their content decides."""
     if not sparse.issparse(X):
         table = np.asarray(X, dtype=None if hasattr(X, "shape") else object)
         table = table.reshape(len(table), -1)
@@ -65,7 +65,7 @@ def merge_copies(
 def choose_validation_rows(
     X: Any, strata: HostArray, fraction: float, rng: np.random.RandomState
 ) -> HostArray:
-    """Mark about ``fraction`` of each stratum's distinct rows, but never all of them."""
+    """Mark about ``fraction`` of each stratum's distinct rows, but never all."""
     groups = group_rows(X)
     n_groups = groups.max() + 1
     groups = rng.permutation(n_groups)[groups]

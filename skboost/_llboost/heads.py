@@ -78,16 +78,14 @@ class AffineHead:
         coef = np.ascontiguousarray(weights[:, :n_features])
         if self._coef_is_flat:
             coef = coef[0]
-        own = getattr(self.estimator, "intercept_", None)
+        own = getattr(self.estimator, "intercept_", np.zeros(coef.shape[:-1]))
         if not self.has_intercept:
             return coef, np.zeros(np.shape(own), coef.dtype)[()]
-        shape = np.shape(own) if own is not None and np.size(own) == n_outputs else None
-        return coef, weights[:, -1].copy().reshape(
-            coef.shape[:-1] if shape is None else shape
-        )[()]
+        shape = np.shape(own) if np.size(own) == n_outputs else (n_outputs,)
+        return coef, weights[:, -1].copy().reshape(shape)[()]
 
     def perturbed(self, perturbation: HostArray) -> Any:
-        """Return a head with the new weights, which may share state with the old one."""
+        """Return a head with the new weights, which may share state with the old."""
         coef, intercept = self.perturbed_weights(perturbation)
         if self._writable:
             return self._rewritten(coef, intercept)

@@ -65,9 +65,7 @@ def check_weights(weights: Any, n_rows: int, name: str) -> HostArray | None:
 
 
 def _is_integer(value: Any, least: int) -> bool:
-    return (
-        isinstance(value, Integral) and not isinstance(value, bool) and value >= least
-    )
+    return isinstance(value, Integral) and _is_between(value, least - 1, math.inf)
 
 
 def _is_between(value: Any, low: float, high: float) -> bool:

@@ -182,7 +182,7 @@ class LinearClassifier(ClassifierMixin, _LinearHead):
         return self.link(self.affine_outputs(X))
 
     def with_sorted_classes(self) -> "LinearClassifier":
-        """Return the same classifier in the order that scikit-learn's metrics assume."""
+        """Return this classifier in the order that scikit-learn's metrics assume."""
         order = np.argsort(self.classes)
         if (order == np.arange(len(order))).all():
             return self

@@ -73,20 +73,20 @@ class SquaredError(Loss):
     caution = 1.0
 
     @property
-    def curvature(self) -> float:  # noqa: D102
+    def curvature(self) -> float:
         return float(self.energy[-1])
 
-    def expected_targets(self, outputs: Array) -> Array:  # noqa: D102
+    def expected_targets(self, outputs: Array) -> Array:
         return outputs
 
-    def row_losses(self, outputs: Array, targets: Array) -> Array:  # noqa: D102
+    def row_losses(self, outputs: Array, targets: Array) -> Array:
         return self.backend.xp.sum((outputs - targets) ** 2, axis=0) / 2
 
-    def minimise(self, penalty: float) -> Array:  # noqa: D102
+    def minimise(self, penalty: float) -> Array:
         pull = ((self.targets - self.outputs) * self.weights) @ self.features
         return (pull / (self.energy + penalty)) @ self.rotation.T
 
-    def path(self) -> Iterator[tuple[float, Array, Array]]:  # noqa: D102
+    def path(self) -> Iterator[tuple[float, Array, Array]]:
         n = self.n_validation
         features, targets = self.features[:n, :], self.targets[:, :n]
         errors = self.outputs[:, :n] - targets
@@ -130,23 +130,23 @@ class CrossEntropy(Loss):
         self._folds[by_class] = np.arange(n) % N_FOLDS
 
     @property
-    def curvature(self) -> float:  # noqa: D102
+    def curvature(self) -> float:
         return float(self.energy[-1]) / 2 / self.temperature**2
 
-    def expected_targets(self, outputs: Array) -> Array:  # noqa: D102
+    def expected_targets(self, outputs: Array) -> Array:
         logits = outputs / self.temperature
         return self.backend.xp.exp(logits - log_partition(logits, self.backend))
 
-    def row_losses(self, outputs: Array, targets: Array) -> Array:  # noqa: D102
+    def row_losses(self, outputs: Array, targets: Array) -> Array:
         logits = outputs / self.temperature
         fit = self.backend.xp.sum(targets * logits, axis=0)
         return log_partition(logits, self.backend)[0, :] - fit
 
-    def minimise(self, penalty: float) -> Array:  # noqa: D102
+    def minimise(self, penalty: float) -> Array:
         self._start = self._descend(self._start, self.weights[None, :], penalty, 1e-7)
         return self._start[0, ...] @ self.rotation.T
 
-    def path(self) -> Iterator[tuple[float, Array, Array]]:  # noqa: D102
+    def path(self) -> Iterator[tuple[float, Array, Array]]:
         backend, n = self.backend, self.n_validation
         # One batch solves the folds, and last of all the problem on every row.
         held_out = backend.asarray(np.arange(N_FOLDS + 1)[:, None] == self._folds)

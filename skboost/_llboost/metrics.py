@@ -41,7 +41,7 @@ def predicted_labels(outputs: Array, backend: Backend) -> Array:
 
 @dataclass(frozen=True)
 class Accuracy:
-    """The share of ``credit`` that belongs to the rows that are classified correctly."""
+    """The share of ``credit`` that belongs to the rows classified correctly."""
 
     labels: HostArray
     credit: HostArray

@@ -75,17 +75,17 @@ def minimise_cross_entropy(
         step = _conjugate_gradients(hessian_times, descent, diagonal, backend)
         shift, slope = times(step, features.T), _dot(step, descent, backend)
         length = xp.ones_like(value)
+        rounding = 1e-15 * (value + _dot(weights, 1 + xp.abs(logits), backend))
         for _ in range(MAX_HALVINGS):
             new_value, probabilities = evaluate(
                 point + length * step, logits + length * shift
             )
-            rounding = 1e-13 * xp.abs(value)
             enough = new_value <= value - 1e-4 * length * slope + rounding
             if bool(xp.all(enough)):
                 break
             length = xp.where(enough, length, length / 2)
         point, logits, value = point + length * step, logits + length * shift, new_value
-        if bool(xp.all(slope <= 1e-15 * xp.abs(value))):
+        if bool(xp.all(slope <= rounding)):
             break  # float64 cannot tell a better point from this one
     return point
 

@@ -47,9 +47,9 @@ def winners(outputs: HostArray) -> HostArray:
 def refusal(head: Any, reason: str) -> ValueError:
     """Return the error for a head that LLBoost cannot work on."""
     return ValueError(
-        f"LLBoost needs an affine head, and {type(head).__name__} is not one: {reason}. "
-        "Use a linear model, after any non-linear steps in a Pipeline, or give raw "
-        "weights to make_head."
+        f"LLBoost needs an affine head, and {type(head).__name__} is not one: "
+        f"{reason}. Use a linear model, after any non-linear steps in a Pipeline, or "
+        "give raw weights to make_head."
     )
 
 
@@ -180,8 +180,8 @@ def borrow_link(
     columns = linalg.qr(coef, mode="r", pivoting=True)[1][: len(coef)]
     if np.linalg.matrix_rank(coef[:, columns]) < len(coef):
         raise ValueError(
-            f"{type(head).__name__} has no coef_ to change, and its probabilities cannot "
-            "be carried over because its scores are linearly dependent. Use "
+            f"{type(head).__name__} has no coef_ to change, and its probabilities "
+            "cannot be carried over because its scores are linearly dependent. Use "
             "LogisticRegression, or give raw weights to make_head."
         )
     inverse = np.linalg.pinv(coef[:, columns].T.astype(np.float64))

@@ -5,6 +5,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import TypeAlias
 
+import numpy as np
+
 from skboost._llboost.accuracy_search import search_accuracy
 from skboost._llboost.device import Array, block_slices
 from skboost._llboost.metrics import Accuracy, Metric, Quadratic
@@ -63,7 +65,7 @@ def _search_in_blocks(
 ) -> Candidate:
     """Draw only the coordinates that the validation rows feel."""
     backend, xp, space = problem.backend, problem.backend.xp, problem.space
-    n_outputs, n_rows = problem.outputs.shape
+    n_outputs = problem.outputs.shape[0]
     outputs = backend.asarray(problem.outputs)
     # A quadratic score needs the rows only through their second moments.
     if isinstance(metric, Quadratic):
@@ -73,10 +75,16 @@ def _search_in_blocks(
         linear = xp.astype(2 * gamma * errors @ weighted, xp.float32)
         matrix = xp.astype(gamma**2 * weighted.T @ space.features, xp.float32)
     else:
-        matrix = xp.astype(gamma * space.features.T, xp.float32)
+        # Copies of a row are computed once, so that rounding cannot rank them.
+        first = backend.asarray(
+            np.unique(problem.groups, return_index=True)[1], "int64"
+        )
+        matrix = xp.astype(gamma * xp.take(space.features, first, axis=0).T, xp.float32)
+        groups = backend.asarray(problem.groups, "int64")
 
+    width = space.size if isinstance(metric, Quadratic) else outputs.shape[1]
     best = Candidate(-math.inf, backend.zeros(n_outputs, space.size), 0.0)
-    for block in block_slices(n_candidates, 8 * n_outputs * matrix.shape[1]):
+    for block in block_slices(n_candidates, 8 * n_outputs * width):
         size = block.stop - block.start
         points, remainders = reveal(
             backend.zeros(size, dtype="float32") + 1,
@@ -90,7 +98,7 @@ def _search_in_blocks(
         if isinstance(metric, Quadratic):
             scores = metric.summarise(constant + xp.vecdot(points, images + linear))
         else:
-            scores = metric(outputs + images)
+            scores = metric(outputs + xp.take(images, groups, axis=2))
         top = int(xp.argmax(scores))
         if float(scores[top]) > best.score:
             coordinates = gamma * xp.astype(points[top, ...], xp.float64)

@@ -73,7 +73,7 @@ class Screen:
         self.mixing = backend.zeros(0, 0)
 
     def draw(self, size: int, floor: float) -> Hopefuls:
-        """Draw ``size`` candidates, and return in order those bounded above ``floor``."""
+        """Draw ``size`` candidates; return in order those bounded above ``floor``."""
         backend, xp = self.backend, self.backend.xp
         remainders = backend.zeros(size, dtype="float32") + 1
         bounds = backend.zeros(size) + self.total_gain
@@ -94,12 +94,12 @@ class Screen:
         return Hopefuls(backend.to_host(bounds), known, remainders)
 
     def complete(self, hopefuls: Hopefuls, which: HostArray) -> tuple[Array, Array]:
-        """Draw the other search-space coordinates of some hopefuls, and what is left."""
+        """Draw the other search-space coordinates of hopefuls, and what is left."""
         backend, xp = self.backend, self.backend.xp
         index = backend.asarray(which, "int64")
         known = xp.astype(xp.take(hopefuls.coordinates, index, axis=0), xp.float64)
         shape = (len(which), self.contrasts.shape[0], self.features.shape[1])
-        # A fresh normal point, with its part along the margins replaced by the known one.
+        # A fresh normal point, its part along the margins replaced by the known one.
         normal = xp.astype(backend.normal(shape[0] * shape[1], shape[2]), xp.float64)
         images = xp.reshape(normal @ self.features.T, (*shape[:2], self.n_margins))
         along = xp.sum(images * self.contrasts, axis=1) @ self.mixing

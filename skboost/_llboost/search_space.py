@@ -103,9 +103,10 @@ def _significant_eigenpairs(
     energy, vectors = rows.backend.xp.linalg.eigh(gram)
     values = rows.backend.to_host(energy)
     entries = rows.matrix.data if rows.is_sparse else rows.matrix
-    whole = math.sqrt(np.linalg.norm(entries) ** 2 + rows.intercept * rows.shape[0])
+    stored = float(np.linalg.norm(entries))
+    whole = math.sqrt(stored**2 + rows.intercept * rows.shape[0])
     top = math.sqrt(max(values[-1], 0))
-    input_noise = max(16 * rows.precision, 1e-10) * whole
+    input_noise = max(16 * rows.precision * stored, 1e-10 * whole)
     gram_noise = 1e-13 * top * (whole if cancels else top)
     first = int(np.sum(values <= max(input_noise**2, gram_noise)))
     return energy[first:], vectors[:, first:]

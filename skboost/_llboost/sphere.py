@@ -22,7 +22,7 @@ class Candidate:
 def reveal(
     radii: Array, n_revealed: int, n_dimensions: int, backend: Backend
 ) -> tuple[Array, Array]:
-    """Draw ``n_revealed`` coordinates of a point per radius, and what length is left."""
+    """Draw ``n_revealed`` coordinates of a point per radius, and the length left."""
     normal = backend.normal(radii.shape[0], n_revealed)
     squares = backend.xp.vecdot(normal, normal)
     scale, remainders = scale_to_sphere(

@@ -78,10 +78,7 @@ def find_subspace(rows: Rows, rank: float | None) -> Subspace:
     implicit = rows.is_sparse and math.prod(rows.shape) > DENSE_ENTRIES
 
     spectrum, vectors = _gram_spectrum(tall, rank)
-    # Rounding every entry moves a singular value by at most eps * |X|_F.
-    own_rounding = 4 * math.sqrt(max(rows.shape)) * np.finfo(np.float64).eps
-    noise = max(rows.precision, own_rounding) * float(np.linalg.norm(spectrum))
-
+    noise = _rounding_noise(rows, float(np.sum(spectrum**2)))
     n_nonzero = int(np.sum(spectrum > max(GRAM_RESOLUTION * spectrum[0], noise)))
     if (
         count_directions(spectrum, rank) >= n_nonzero
@@ -132,6 +129,16 @@ def _gram_spectrum(rows: Rows, rank: float | None) -> tuple[HostArray, Array]:
             if len(left_out) and left_out[0] ** 2 > 0.01 * np.mean(spectrum**2):
                 return spectrum, vectors
     return decompose(rows.gram())
+
+
+def _rounding_noise(rows: Rows, energy: float) -> float:
+    """Return the singular value that rounding alone could give ``rows``."""
+    ones = rows.shape[0] if rows.scale is None else float(np.sum(rows.scale**2))
+    # Rounding every entry moves a singular value by at most eps * |X|_F, and the
+    # intercept's column is exact.
+    stored = rows.precision * math.sqrt(max(energy - rows.intercept * ones, 0))
+    computed = 4 * np.finfo(np.float64).eps * math.sqrt(max(rows.shape) * energy)
+    return max(stored, float(computed))
 
 
 def _norm_along(rows: Rows, directions: Array) -> float:

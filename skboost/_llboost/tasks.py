@@ -102,9 +102,9 @@ class Classification:
         classes = np.unique(known).tolist()
         if unknown := set(y.tolist()) - set(classes):
             raise ValueError(
-                f"The validation labels {sorted(unknown)} are unknown to the head, whose "
-                f"classes are {classes}. LLBoost cannot add a class: drop those rows, "
-                "or fit the head on rows of every class."
+                f"The validation labels {sorted(unknown)} are unknown to the head, "
+                f"whose classes are {classes}. LLBoost cannot add a class: drop those "
+                "rows, or fit the head on rows of every class."
             )
 
     def encode(self, y: HostArray, head: AffineHead) -> HostArray:

@@ -75,7 +75,7 @@ def with_head(model: Any, head: Any) -> Any:
 
 
 def fit_clone(model: Any, sample: Sample) -> Any:
-    """Fit a clone of ``model``, with the weights passed to each step that takes them."""
+    """Fit a clone of ``model``, passing the weights to each step that takes them."""
     if sample.weights is None or is_frozen(model):
         return clone(model).fit(sample.X, sample.y)
     head = layers(model)[-1]

@@ -1,0 +1,76 @@
+"""Small problems with more features than protected rows, and helpers to boost them."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+from sklearn.base import is_classifier
+from sklearn.frozen import FrozenEstimator
+from sklearn.linear_model import LogisticRegression, Ridge
+
+from skboost import LLBoostClassifier, LLBoostRegressor
+
+KINDS = ["regression", "multi-output", "binary", "multiclass"]
+SOLVERS = ["convex", "random"]
+
+
+@dataclass(frozen=True)
+class Data:
+    X: np.ndarray
+    y: np.ndarray
+    X_val: np.ndarray
+    y_val: np.ndarray
+    X_test: np.ndarray
+    y_test: np.ndarray
+
+    def map_rows(self, function):
+        names = ("X", "X_val", "X_test")
+        return replace(self, **{name: function(getattr(self, name)) for name in names})
+
+    def map_targets(self, function):
+        names = ("y", "y_val", "y_test")
+        return replace(self, **{name: function(getattr(self, name)) for name in names})
+
+
+def make_data(kind, n_train=20, n_val=80, n_features=50, seed=0):
+    rng = np.random.default_rng(seed)
+    X = rng.normal(size=(n_train + n_val + 500, n_features))
+    scores = X @ rng.normal(size=(n_features, 3)) + 1
+    y = {
+        "regression": scores[:, 0],
+        "multi-output": scores,
+        "binary": (scores[:, 0] > 0) * 1,
+        "multiclass": scores.argmax(axis=1),
+    }[kind]
+    parts = np.split(np.arange(len(X)), [n_train, n_train + n_val])
+    return Data(*(array[rows] for rows in parts for array in (X, y)))
+
+
+def fit_head(data):
+    head = Ridge() if data.y.dtype.kind == "f" else LogisticRegression()
+    return head.fit(data.X, data.y)
+
+
+def booster_for(head, **parameters):
+    booster = LLBoostClassifier if is_classifier(head) else LLBoostRegressor
+    return booster(head, **{"random_state": 0, "n_candidates": 300, **parameters})
+
+
+def boost(head, data, fit_parameters=(), **parameters):
+    """Boost a fitted head, protecting ``data.X``."""
+    model = booster_for(FrozenEstimator(head), **parameters)
+    validation = {"X_val": data.X_val, "y_val": data.y_val, **dict(fit_parameters)}
+    return model.fit(data.X, data.y, **validation)
+
+
+def outputs(model, X):
+    for method in ("decision_function", "predict_proba", "predict"):
+        if hasattr(model, method):
+            return getattr(model, method)(X)
+
+
+def with_ones(X):
+    return np.column_stack([X, np.ones(len(X))])
+
+
+def weights_of(head):
+    return np.column_stack([np.atleast_2d(head.coef_), np.ravel(head.intercept_)])
