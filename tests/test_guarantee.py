@@ -250,3 +250,10 @@ def test_scale_and_the_intercept_column(fit_intercept):
         np.linalg.norm(weights) / weights.shape[1] ** 0.5
     )
     assert np.any(model.intercept_ != head.intercept_) == fit_intercept
+
+
+def test_an_enormous_gamma_cannot_buy_accuracy_with_drift():
+    data = make_data("multiclass")
+    with pytest.warns(UserWarning, match="Rounding would move a protected output"):
+        model = boost(fit_head(data), data, solver="random", gamma=1e12)
+    assert model.train_drift_ == 0

@@ -143,6 +143,15 @@ def test_one_vs_rest_keeps_its_own_link():
     assert_allclose(model.predict_proba(data.X_test), each / each.sum(1, keepdims=True))
 
 
+def test_a_head_that_bends_at_one_row_is_refused():
+    data = make_data("regression")
+    y = np.arange(80) == 1
+    head = DecisionTreeRegressor().fit(y[:, None] * np.eye(50)[0] * 100, y)
+    data.X_val[1, 0] = 100
+    with pytest.raises(ValueError, match="needs an affine head"):
+        boost(head, data)
+
+
 def test_a_sparsified_head():
     data = make_data("binary")
     expected = boost(fit_head(data), data).coef_

@@ -11,6 +11,7 @@ from problems import KINDS, SOLVERS, boost, booster_for, fit_head, make_data, ou
 from scipy import sparse
 from sklearn.frozen import FrozenEstimator
 from sklearn.linear_model import LogisticRegression, Ridge, RidgeClassifier
+from sklearn.metrics import accuracy_score
 
 from skboost import LLBoostClassifier, LLBoostRegressor
 
@@ -206,7 +207,7 @@ def test_bad_data(change, message):
         "gamma": [-0.1, np.nan, np.inf, "large", None, True, [1.0]],
         "rank": [-1, 1.0, 0.0, 2.5, "full", True],
         "n_candidates": [0, 10.5],
-        "scoring": ["acuracy", ["accuracy"]],
+        "scoring": ["acuracy", ["accuracy"], accuracy_score],
         "validation_fraction": [0, 1, 20],
         "device": ["gpu", "cuda:x", 0],
         "verbose": [-1, "yes"],

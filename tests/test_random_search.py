@@ -163,3 +163,13 @@ def test_memory_does_not_grow_with_the_candidates(kind):
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
     assert peaks[1] < 1.2 * peaks[0]
+
+
+@pytest.mark.parametrize("unit", [1e-25, 1e25])
+def test_the_units_of_the_targets_do_not_matter(unit):
+    data = make_data("regression")
+    plain, scaled = (
+        boost(fit_head(rows), rows, solver="random")
+        for rows in (data, data.map_targets(lambda y: unit * y))
+    )
+    assert_allclose(scaled.perturbation_ / unit, plain.perturbation_, atol=1e-6)

@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Self
 import numpy as np
 from numpy.typing import ArrayLike
 from sklearn.base import BaseEstimator, MetaEstimatorMixin
-from sklearn.metrics import get_scorer
+from sklearn.metrics import check_scoring
 from sklearn.pipeline import Pipeline
 from sklearn.utils import Tags, check_array, check_random_state, get_tags
 from sklearn.utils.validation import check_is_fitted, validate_data
@@ -194,7 +194,7 @@ class BaseLLBoost(MetaEstimatorMixin, BaseEstimator):
         return self._delegate("predict", X)
 
     def _delegate(self, method: str, X: ArrayLike) -> HostArray:
-        check_is_fitted(self, "estimator_")
+        check_is_fitted(self)
         raw = isinstance(self.estimator_, Pipeline)
         return getattr(self.estimator_, method)(self._check_rows(X, None, raw))
 
@@ -204,7 +204,7 @@ class BaseLLBoost(MetaEstimatorMixin, BaseEstimator):
     def _check_setup(self, X_val: Any, y_val: Any, sample_weight_val: Any) -> Any:
         """Return the model to boost, if the parameters name one way to give rows."""
         check_parameters(self.get_params(deep=False))
-        get_scorer(self.scoring)
+        check_scoring(self, self.scoring)
         model = self._model()
         if not self._task.accepts(model):
             name = type(wrappers.layers(model)[-1]).__name__
@@ -293,6 +293,9 @@ class BaseLLBoost(MetaEstimatorMixin, BaseEstimator):
         self.best_score_ = outcome.best_score
         self.search_results_ = outcome.table
         self.train_drift_ = outcome.drift
+
+    def __sklearn_is_fitted__(self) -> bool:
+        return hasattr(self, "estimator_")
 
     def __sklearn_tags__(self) -> Tags:
         tags, head = super().__sklearn_tags__(), get_tags(self._model())

@@ -139,14 +139,13 @@ def _accept(
     if (norm := np.linalg.norm(perturbation)) > solution.gamma:  # by rounding
         perturbation = perturbation * (solution.gamma / norm)
     boosted = copy.deepcopy(head.perturbed(perturbation))
-    new_outputs = outputs_of(boosted, judge.features.sample.X)
-    best = judge.score(boosted, new_outputs)
+    best = judge.score(boosted, outputs_of(boosted, judge.features.sample.X))
     if not best > judge.baseline or math.isclose(best, judge.baseline, rel_tol=1e-12):
         return kept
 
     moved = outputs_of(boosted, protected.sample.X)
     drift = float(np.abs(moved - protected.outputs).max())
-    if exact and drift > _allowed_drift(head, protected, new_outputs):
+    if exact and drift > _allowed_drift(judge, protected):
         _warn(
             f"Rounding would move a protected output by {drift:.3g}, so the head is "
             "kept. Standardise the features, use float64, or give a smaller gamma."
@@ -175,19 +174,14 @@ def _starting_gamma(head: AffineHead, settings: Settings) -> float:
     return norm / math.sqrt(head.weights.shape[1])
 
 
-def _allowed_drift(
-    head: AffineHead, protected: Features, new_outputs: HostArray
-) -> float:
-    """Return the tolerance, or the head's own rounding error if that is larger."""
-    largest = max(np.abs(protected.outputs).max(), np.abs(new_outputs).max())
-    terms = abs(spread_rows(protected.matrix)) @ np.abs(head.coef.T) + np.abs(
-        head.intercept
-    )
+def _allowed_drift(judge: Judge, protected: Features) -> float:
+    """Return the tolerance, or the rounding of the head's own sums if that is more."""
+    head, rows = judge.head, spread_rows(protected.matrix)
+    terms = np.max(abs(rows) @ np.abs(head.coef.T) + np.abs(head.intercept))
     eps = max(np.finfo(array.dtype).eps for array in (head.coef, protected.matrix))
-    return max(
-        DRIFT_TOLERANCE * np.abs(protected.outputs).max(),
-        64 * eps * max(terms.max(), 4 * largest),
-    )
+    # A head of zeros has no scale of its own, but its targets do.
+    rounding = 64 * eps * max(terms, 16 * np.abs(judge.targets).max())
+    return max(DRIFT_TOLERANCE * np.abs(protected.outputs).max(), rounding)
 
 
 def _estimate_flops(

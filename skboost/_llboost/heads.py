@@ -37,15 +37,11 @@ class AffineHead:
             self._rows = rows = rows.toarray()
         self.intercept = probing.output_at_origin(estimator, rows)
         declared = self._declared_coef()
-        if declared is None:
-            probing.check_affine(estimator, rows)
         self.coef = (
-            probing.measure_coef(estimator, rows) if declared is None else declared
+            probing.measure_coef(estimator, rows, protected, validation)
+            if declared is None
+            else declared
         )
-        if declared is None and not probing.has_weights(
-            estimator, self.coef, self.intercept, rows
-        ):
-            raise probing.refusal(estimator, "no weights reproduce its outputs")
         if is_classifier(estimator):
             probing.check_decisions(estimator, rows)
         self.has_intercept = bool(

@@ -41,7 +41,7 @@ class Judge:
         self.rows, self._weights, self._groups, self._restore = merge_copies(
             features.matrix, y, features.weights
         )
-        self._targets = task.targets(y[self.rows], head)
+        self.targets = task.targets(y[self.rows], head)
         scoring = task.default_scoring if scoring is None else scoring
         self._scorer = get_scorer(scoring)
         self._metric = task.metric(scoring, y[self.rows], self._weights, head, backend)
@@ -58,7 +58,7 @@ class Judge:
         return Problem(
             space,
             self.features.outputs[self.rows].T,
-            self._targets,
+            self.targets,
             self._weights,
             self._groups,
             self._metric,

@@ -66,7 +66,7 @@ def mix(weights: HostArray, rows: Any) -> Any:
     )
 
 
-def check_affine(head: Any, rows: Any) -> None:
+def _check_affine(head: Any, rows: Any) -> None:
     """Refuse a head whose outputs do not mix as its inputs do."""
     n = rows.shape[0]
     # Points between the rows, the origin, and points beyond the rows.
@@ -133,8 +133,9 @@ def output_at_origin(head: Any, rows: Any) -> HostArray:
     return outputs_of(head, 0 * rows[:1])[0]
 
 
-def measure_coef(head: Any, rows: Any) -> HostArray:
-    """Read the weights off the outputs along each axis."""
+def measure_coef(head: Any, rows: Any, *all_rows: Any) -> HostArray:
+    """Read the weights off the outputs along each axis, and verify them on all rows."""
+    _check_affine(head, rows)
     n_features, origin = rows.shape[1], output_at_origin(head, rows)
     # A long step keeps the intercept's rounding out of the slope.
     step = 1024 * max(float(abs(rows).max()), 1.0)
@@ -146,7 +147,12 @@ def measure_coef(head: Any, rows: Any) -> HostArray:
         outputs_of(head, axes[block] if is_sparse else axes[block].toarray())
         for block in block_slices(n_features, 1 if is_sparse else n_features)
     ]
-    return (np.vstack(outputs) - origin).T / step
+    coef = (np.vstack(outputs) - origin).T / step
+    for X in all_rows:
+        for block in block_slices(X.shape[0], X.size // X.shape[0]):
+            if not has_weights(head, coef, origin, X[block].astype(np.float64)):
+                raise refusal(head, "no weights reproduce its outputs on these rows")
+    return coef
 
 
 @dataclass(frozen=True)

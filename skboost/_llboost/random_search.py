@@ -72,8 +72,9 @@ def _search_in_blocks(
         weighted = space.features * metric.shares[:, None]
         errors = outputs - metric.targets
         constant = errors**2 @ metric.shares
-        linear = xp.astype(2 * gamma * errors @ weighted, xp.float32)
-        matrix = xp.astype(gamma**2 * weighted.T @ space.features, xp.float32)
+        unit = float(xp.max(constant)) or 1.0  # keeps squares within float32's range
+        linear = xp.astype(2 * gamma / unit * errors @ weighted, xp.float32)
+        matrix = xp.astype(gamma**2 / unit * weighted.T @ space.features, xp.float32)
     else:
         # Copies of a row are computed once, so that rounding cannot rank them.
         first = backend.asarray(
@@ -96,7 +97,8 @@ def _search_in_blocks(
         points = xp.reshape(points, (size, n_outputs, -1))
         images = xp.reshape(images, (size, n_outputs, -1))
         if isinstance(metric, Quadratic):
-            scores = metric.summarise(constant + xp.vecdot(points, images + linear))
+            change = xp.astype(xp.vecdot(points, images + linear), xp.float64)
+            scores = metric.summarise(constant + unit * change)
         else:
             scores = metric(outputs + xp.take(images, groups, axis=2))
         top = int(xp.argmax(scores))
