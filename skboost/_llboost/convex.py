@@ -148,7 +148,7 @@ def _standard_errors_needed(loss: Loss) -> float:
 
     If few rows and few directions hold what the projection leaves, as with collinear
     spectra, an unseen row may lie far beyond them all, and a perturbation that looked
-    safe out of fold moves it wildly. docs/method.md has the reasoning.
+    safe out of fold moves it wildly. See docs/llboost-method.md.
     """
     xp, n = loss.backend.xp, loss.n_validation
     features, shares = loss.features[:n, :], loss.weights[:n] / xp.sum(loss.weights[:n])
