@@ -1,8 +1,15 @@
-"""Improve a trained linear head without changing its training predictions."""
+"""LLBoost for trained linear heads, and Star ensembles of skorch nets."""
 
 from skboost._llboost.estimators import LLBoostClassifier, LLBoostRegressor
 from skboost._llboost.linear import make_head
+from skboost._star.estimators import StarEnsembleClassifier, StarEnsembleRegressor
 
 __version__ = "0.1.0"
 
-__all__ = ["LLBoostClassifier", "LLBoostRegressor", "make_head"]
+__all__ = [
+    "LLBoostClassifier",
+    "LLBoostRegressor",
+    "StarEnsembleClassifier",
+    "StarEnsembleRegressor",
+    "make_head",
+]

@@ -1,0 +1,242 @@
+"""The two public Star ensembles."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+from sklearn.base import ClassifierMixin, RegressorMixin
+from sklearn.frozen import FrozenEstimator
+from sklearn.utils import Tags, check_array
+from sklearn.utils.multiclass import check_classification_targets
+
+from skboost._star.base import BaseStarEnsemble, check_option
+from skboost._star.coding import Coding
+from skboost._star.hull import Array, mix_predictions
+
+
+class StarEnsembleRegressor(RegressorMixin, BaseStarEnsemble):
+    """Frozen members, and one more net trained together with their convex weights.
+
+    This is the Star procedure of Zinchenko and Lishudi. It needs the ``torch`` extra.
+
+    Parameters
+    ----------
+    estimator : skorch.NeuralNet, default=None
+        The net to train copies of. None is a small MLP that sizes itself and scales
+        its own inputs and targets.
+    n_members : int, default=5
+        The number of members before the star net. A list of members sets it instead.
+    members : "snapshot", "independent" or list of FrozenEstimator, default="snapshot"
+        Snapshots of one run with a cosine cycle each, nets trained from their own
+        seeds, or fitted models of any kind.
+    weights : {"learned", "exact", "uniform"}, default="learned"
+        "learned" is a softmax, trained with the star net. "exact" is that, followed
+        by the minimiser of the training risk over the simplex. "uniform" weights are
+        fixed, so the star net fits what the members leave.
+    epochs_per_member : int, default=None
+        None is the net's ``max_epochs``.
+    star_epochs : int, default=None
+        None is the net's ``max_epochs``. With 0 there is no star net, and "learned"
+        weights stay uniform.
+    n_outputs_param : str, default=None
+        A parameter of the net to set to the number of outputs that y needs, such as
+        ``"module__n_outputs"``.
+    n_jobs : int, default=None
+        The number of independent members to train at once.
+    random_state : int, RandomState instance or None, default=None
+        Fixes the result, for any ``n_jobs``. Global generators are left as found.
+    verbose : int, default=0
+        Above 0, show one progress bar over all epochs.
+
+    Attributes
+    ----------
+    estimators_ : list of regressors
+        The members, then the star net. A net's torch module is its ``module``.
+    weights_ : ndarray of shape (len(estimators_),)
+        Their convex weights.
+    history_ : list of dict
+        One per epoch: "member" (an index into ``estimators_``), "star", the member's
+        "epoch", its first "lr", and all that skorch recorded, such as "train_loss".
+        Star epochs add "weights", and their losses are the whole ensemble's.
+    hull_gap_ : float
+        The training MSE less its minimum over all convex weights of ``estimators_``.
+    n_features_in_ : int
+        The number of columns of X.
+    feature_names_in_ : ndarray of shape (n_features_in_,)
+        Their names, if they are all strings.
+
+    See Also
+    --------
+    StarEnsembleClassifier : The same for classifiers.
+
+    Examples
+    --------
+    >>> from sklearn.datasets import make_friedman1
+    >>> from skboost import StarEnsembleRegressor
+    >>> X, y = make_friedman1(600, random_state=0)
+    >>> model = StarEnsembleRegressor(random_state=0).fit(X[:400], y[:400])
+    >>> len(model.estimators_), model.score(X[400:], y[400:]) > 0.9
+    (6, True)
+    """
+
+    def predict(
+        self, X: ArrayLike, return_std: bool = False
+    ) -> Array | tuple[Array, Array]:
+        """Return the weighted mean of the members' predictions.
+
+        Parameters
+        ----------
+        X : array-like of shape (n_samples, n_features, ...)
+            Rows as ``fit`` took them.
+        return_std : bool, default=False
+            Whether to return the members' weighted standard deviation too. It shows
+            where they disagree, and is no calibrated error bar.
+
+        Returns
+        -------
+        mean : ndarray of shape (n_samples,) or (n_samples, n_outputs)
+            The predictions, shaped as y was.
+        std : ndarray of the same shape
+            Only if ``return_std``.
+        """
+        outputs = self._member_outputs(X)
+        mean, shaped = (
+            mix_predictions(outputs, self.weights_, "values"),
+            self._coding.shaped,
+        )
+        if not return_std:
+            return shaped(mean)
+        variance = mix_predictions((outputs - mean) ** 2, self.weights_, "values")
+        return shaped(mean), shaped(np.sqrt(variance))
+
+    def _encode(self, X: Array, y: Array) -> tuple[Coding, Array]:
+        values = check_array(y, ensure_2d=False, dtype=np.float64, input_name="y")
+        values = values.reshape(len(y), -1)
+        return Coding(X.shape[1:], values.shape[1], flat=y.ndim == 1), values
+
+    def _resolve_mix(self) -> str:
+        return "values"
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.target_tags.multi_output = True
+        return tags
+
+
+class StarEnsembleClassifier(ClassifierMixin, BaseStarEnsemble):
+    """Frozen members, and one more net trained together with their convex weights.
+
+    The net's module may end in logits, probabilities, log-probabilities or one binary
+    logit. This needs the ``torch`` extra.
+
+    Parameters
+    ----------
+    estimator, n_members, members, weights, epochs_per_member, star_epochs
+        As in :class:`StarEnsembleRegressor`. Frozen members need ``predict_proba``.
+    n_outputs_param, n_jobs, random_state, verbose
+        As in :class:`StarEnsembleRegressor`; y needs one output per class.
+    mix : {"auto", "logits", "probabilities"}, default="auto"
+        What the weights average. "auto" is probabilities for snapshots, whose logits
+        grow over a long run, and logits otherwise.
+
+    Attributes
+    ----------
+    classes_ : ndarray of shape (n_classes,)
+        The class labels, sorted. The module's outputs are in this order.
+    estimators_, weights_, history_, hull_gap_, n_features_in_, feature_names_in_
+        As in :class:`StarEnsembleRegressor`, with log loss as the risk.
+
+    See Also
+    --------
+    StarEnsembleRegressor : The same for regressors.
+
+    Examples
+    --------
+    >>> from sklearn.datasets import load_wine
+    >>> from skboost import StarEnsembleClassifier
+    >>> X, y = load_wine(return_X_y=True)
+    >>> model = StarEnsembleClassifier(n_members=2, random_state=0).fit(X[::2], y[::2])
+    >>> model.score(X[1::2], y[1::2]) > 0.9
+    True
+    """
+
+    def __init__(
+        self,
+        estimator: Any = None,
+        *,
+        n_members: int = 5,
+        members: str | list[FrozenEstimator] = "snapshot",
+        weights: str = "learned",
+        epochs_per_member: int | None = None,
+        star_epochs: int | None = None,
+        n_outputs_param: str | None = None,
+        n_jobs: int | None = None,
+        random_state: int | np.random.RandomState | None = None,
+        verbose: int = 0,
+        mix: str = "auto",
+    ) -> None:
+        super().__init__(
+            estimator,
+            n_members=n_members,
+            members=members,
+            weights=weights,
+            epochs_per_member=epochs_per_member,
+            star_epochs=star_epochs,
+            n_outputs_param=n_outputs_param,
+            n_jobs=n_jobs,
+            random_state=random_state,
+            verbose=verbose,
+        )
+        self.mix = mix
+
+    @property
+    def classes_(self) -> Any:
+        """The class labels."""
+        return self._coding.classes
+
+    def predict_proba(self, X: ArrayLike) -> Array:
+        """Return the mixed probabilities.
+
+        Parameters
+        ----------
+        X : array-like of shape (n_samples, n_features, ...)
+            Rows as ``fit`` took them.
+
+        Returns
+        -------
+        probabilities : ndarray of shape (n_samples, n_classes)
+            In the order of ``classes_``.
+        """
+        mixed = np.exp(
+            mix_predictions(self._member_outputs(X), self.weights_, self._mix)
+        )
+        return mixed / mixed.sum(axis=1, keepdims=True)
+
+    def predict(self, X: ArrayLike) -> Array:
+        """Return the most probable class.
+
+        Parameters
+        ----------
+        X : array-like of shape (n_samples, n_features, ...)
+            Rows as ``fit`` took them.
+
+        Returns
+        -------
+        y : ndarray of shape (n_samples,)
+            The labels.
+        """
+        indices = self.predict_proba(X).argmax(axis=1)
+        return self.classes_[indices]
+
+    def _encode(self, X: Array, y: Array) -> tuple[Coding, Array]:
+        check_classification_targets(y)
+        classes, indices = np.unique(y, return_inverse=True)
+        if len(classes) < 2:
+            raise ValueError("y has 1 class, and a classifier needs at least 2.")
+        return Coding(X.shape[1:], len(classes), classes), indices
+
+    def _resolve_mix(self) -> str:
+        check_option(self.mix, "mix", ("auto", "logits", "probabilities"))
+        if self.mix != "auto":
+            return self.mix
+        return "probabilities" if self.members == "snapshot" else "logits"

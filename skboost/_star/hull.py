@@ -1,0 +1,107 @@
+"""The exact best convex combination of fixed predictions.
+
+Predictions have the shape (n_members, n_rows, n_outputs). A classifier's are
+log-probabilities.
+"""
+
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy.optimize import nnls
+from scipy.special import log_softmax, logsumexp
+
+Array: TypeAlias = NDArray[Any]
+
+MAX_NEWTON_STEPS = 100
+# Stop when no point of the hull can be better than this, in mean log loss.
+GAP_TOLERANCE = 1e-10
+
+
+def mix_predictions(predictions: Array, weights: Array, mix: str) -> Array:
+    """Combine "values", "logits" or "probabilities" in the predictions' precision."""
+    weights = weights.astype(predictions.dtype)[:, None, None]
+    if mix == "probabilities":
+        return logsumexp(predictions, axis=0, b=weights)
+    mean = np.sum(weights * predictions, axis=0)
+    return log_softmax(mean, axis=1) if mix == "logits" else mean
+
+
+def risk(prediction: Array, targets: Array, mix: str) -> float:
+    """Return the mean squared error of values, or the log loss of class indices."""
+    if mix == "values":
+        return float(np.mean((prediction - targets) ** 2))
+    return -float(np.mean(prediction[np.arange(len(targets)), targets]))
+
+
+def best_weights(predictions: Array, targets: Array, mix: str) -> Array:
+    """Return the weights on the simplex with the least risk."""
+    n_members, n_rows = predictions.shape[:2]
+    if mix == "values":
+        return _nearest_to_origin((predictions - targets).reshape(n_members, -1).T)
+    own = predictions[:, np.arange(n_rows), targets]
+
+    def loss(weights: Array) -> float:
+        return risk(mix_predictions(predictions, weights, mix), targets, mix)
+
+    def of_probabilities(weights: Array) -> tuple[Array, Array]:
+        ratios = np.exp(own - logsumexp(own, axis=0, b=weights[:, None]))
+        return -ratios.mean(axis=1), ratios @ ratios.T / n_rows
+
+    def of_logits(weights: Array) -> tuple[Array, Array]:
+        mixed = np.exp(mix_predictions(predictions, weights, mix))
+        expected = np.sum(mixed * predictions, axis=2)
+        spread = np.sqrt(mixed) * (predictions - expected[:, :, None])
+        spread = spread.reshape(n_members, -1)
+        return np.mean(expected - own, axis=1), spread @ spread.T / n_rows
+
+    derivatives = of_logits if mix == "logits" else of_probabilities
+    return _newton(loss, derivatives, n_members)
+
+
+def _nearest_to_origin(points: Array) -> Array:
+    """Return the weights of the shortest convex combination of the columns.
+
+    The minimiser of ``|points @ u|^2 + (sum(u) - 1)^2`` over u >= 0 is a multiple of
+    them, so one non-negative least squares problem gives them exactly.
+    """
+    triangle = np.linalg.qr(points, mode="r")
+    lengths = np.linalg.norm(triangle, axis=0)
+    if lengths.min() == 0:
+        return (lengths == 0) / np.sum(lengths == 0)
+    # Unit columns keep one wild member from hiding the differences of the others.
+    scale = lengths.min() / lengths
+    system = np.vstack([triangle / lengths, scale])
+    goal = np.r_[np.zeros(len(triangle)), 1.0]
+    weights = scale * nnls(system, goal, maxiter=100 * len(scale))[0]
+    return weights / weights.sum()
+
+
+def _newton(
+    loss: Callable[[Array], float],
+    derivatives: Callable[[Array], tuple[Array, Array]],
+    size: int,
+) -> Array:
+    """Minimise a smooth convex loss by quadratic models, each solved on the simplex."""
+    weights = np.full(size, 1 / size)
+    value = loss(weights)
+    for _ in range(MAX_NEWTON_STEPS):
+        gradient, hessian = derivatives(weights)
+        gradient = gradient - gradient @ weights
+        if (gap := -gradient.min()) <= GAP_TOLERANCE:
+            break
+        # Damping that fades with the gap copes with identical members.
+        damping = 1e-2 * gap + 1e-12 * (np.diag(hessian) + 1)
+        # Adding 1 everywhere conditions the model, and no step on the simplex feels it.
+        root = np.linalg.cholesky(hessian + 1 + np.diag(damping)).T
+        centre = root @ weights - np.linalg.solve(root.T, gradient)
+        step = _nearest_to_origin(root - centre[:, None]) - weights
+        for length in 0.5 ** np.arange(40):
+            trial = loss(weights + length * step)
+            if trial <= value + 1e-4 * length * (gradient @ step) + 1e-15 * value:
+                weights, value = weights + length * step, trial
+                break
+        else:
+            break
+    return weights / weights.sum()

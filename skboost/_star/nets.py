@@ -1,0 +1,156 @@
+"""What becomes of each setting of the user's skorch net. docs/star.md has the table."""
+
+import warnings
+from typing import Any
+
+import numpy as np
+import torch
+from sklearn.base import clone
+from skorch import NeuralNet, callbacks
+from skorch.callbacks.scoring import ScoringBase
+from skorch.dataset import Dataset, ValidSplit
+from torch.utils.data import DataLoader, Subset
+
+from skboost._star.hull import Array
+
+# The last three only make a DataLoader faster, and batches here are slices in memory.
+LOADER_OPTIONS = {
+    *("batch_size", "shuffle", "drop_last"),
+    *("num_workers", "pin_memory", "persistent_workers"),
+}
+CHECKPOINTS = (
+    callbacks.Checkpoint,
+    callbacks.TrainEndCheckpoint,
+    callbacks.LoadInitState,
+)
+
+
+def prepare(net: Any, *, snapshots: bool) -> NeuralNet:
+    """Return a quiet, unfitted copy of ``net``, or say what cannot be honoured."""
+    _refuse_unsupported(net)
+    if net.initialized_ and not isinstance(net.module, torch.nn.Module):
+        _warn(
+            "The net is already fitted, but its members will start afresh. To start "
+            "from its weights, pass module=net.module_; to keep it as a member, pass "
+            "members=[FrozenEstimator(net)]."
+        )
+    net = clone(net)
+    if net.get_params_for("iterator_valid").get("shuffle"):
+        _warn("iterator_valid__shuffle is left out: predictions keep the rows' order.")
+        net.iterator_valid__shuffle = False
+    net.verbose = 0
+    net.callbacks__print_log = None
+    for name, callback in _callbacks(net):
+        if isinstance(callback, CHECKPOINTS):
+            reason = "members would overwrite each other's files. Pickle the ensemble"
+        elif snapshots and isinstance(callback, callbacks.LRScheduler):
+            reason = (
+                "snapshots follow cosine cycles. Use members='independent' to keep it"
+            )
+        else:
+            continue
+        _warn(f"The net's {type(callback).__name__} is left out: {reason}.")
+        for key in net.get_params_for(f"callbacks__{name}"):
+            delattr(net, f"callbacks__{name}__{key}")
+        setattr(net, f"callbacks__{name}", None)
+    if _is_default_split(net.train_split) and not _watches_validation(net):
+        _warn(
+            "skorch's default train_split would hold out 20% of the rows, which no "
+            "callback watches, so all rows are used. Pass train_split=None to silence "
+            "this, or ValidSplit(0.2) to hold them out."
+        )
+        net.train_split = None
+    return net
+
+
+def has_scheduler(net: NeuralNet) -> bool:
+    """Tell whether a callback sets the learning rate."""
+    return any(isinstance(c, callbacks.LRScheduler) for _, c in _callbacks(net))
+
+
+def split_rows(net: NeuralNet, X: Array, y: Array) -> tuple[Array, Array]:
+    """Return the training and validation rows of the net's ``train_split``."""
+    if not net.train_split:
+        return np.arange(len(X)), np.arange(0)
+    parts = net.train_split(Dataset(X, y), y)
+    if not all(isinstance(part, Subset) for part in parts):
+        raise ValueError(
+            "train_split must choose among the rows of X. Add your validation rows to "
+            "X, and use ValidSplit(sklearn.model_selection.PredefinedSplit(...))."
+        )
+    return np.asarray(parts[0].indices), np.asarray(parts[1].indices)
+
+
+def _refuse_unsupported(net: Any) -> None:
+    if not isinstance(net, NeuralNet):
+        raise ValueError(
+            f"estimator must be a skorch net or None, got {type(net).__name__}. Wrap a "
+            "torch module in skorch's NeuralNetRegressor or NeuralNetClassifier."
+        )
+    rows = "transform X beforehand, or inside the module"
+    options = {
+        *net.get_params_for("iterator_train"),
+        *net.get_params_for("iterator_valid"),
+    }
+    overridden = [
+        name
+        for name in (
+            "infer",
+            "fit_loop",
+            "get_dataset",
+            "get_iterator",
+            "predict_proba",
+        )
+        if not getattr(type(net), name).__module__.startswith("skorch.")
+    ]
+    for found, what, remedy in (
+        (net.dataset is not Dataset, "a custom dataset", rows),
+        (
+            {net.iterator_train, net.iterator_valid} != {DataLoader},
+            "a custom iterator",
+            rows,
+        ),
+        (
+            options - LOADER_OPTIONS,
+            f"the loader options {sorted(options - LOADER_OPTIONS)}",
+            rows,
+        ),
+        (overridden, f"a net that overrides {overridden}", "move that into the module"),
+        (
+            callable(net.predict_nonlinearity),
+            "predict_nonlinearity",
+            "move it into the module",
+        ),
+        (
+            getattr(net, "threshold", 0.5) != 0.5,
+            "a threshold",
+            "wrap the ensemble in FixedThresholdClassifier",
+        ),
+    ):
+        if found:
+            raise ValueError(f"Star ensembles do not support {what}: {remedy}.")
+
+
+def _callbacks(net: NeuralNet) -> list[tuple[str, Any]]:
+    """Return the user's own callbacks, by skorch's names for them."""
+    if not net.callbacks or net.callbacks == "disable":
+        return []
+    defaults = dict(net.get_default_callbacks())
+    named = clone(net).initialize_callbacks().callbacks_
+    return [(name, callback) for name, callback in named if name not in defaults]
+
+
+def _is_default_split(split: Any) -> bool:
+    return isinstance(split, ValidSplit) and isinstance(split.cv, int) and split.cv == 5
+
+
+def _watches_validation(net: NeuralNet) -> bool:
+    return any(
+        "valid" in str(getattr(callback, "monitor", ""))
+        or (isinstance(callback, ScoringBase) and not callback.on_train)
+        for _, callback in _callbacks(net)
+    )
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, UserWarning, stacklevel=2)

@@ -1,0 +1,54 @@
+"""Small nets and data for the Star tests."""
+
+import numpy as np
+import torch
+from skorch import NeuralNetClassifier, NeuralNetRegressor
+from torch import nn
+
+from skboost import StarEnsembleClassifier, StarEnsembleRegressor
+
+_rng = np.random.default_rng(0)
+X = _rng.normal(size=(129, 4))
+VALUES = X[:, 0] - 2 * X[:, 1] + np.sin(2 * X[:, 2])
+LABELS = np.array(["c", "a", "b"])[X[:, :3].argmax(axis=1)]
+YES_NO = np.where(VALUES > 0, "yes", "no")
+
+
+def mlp(n_outputs=1, end=nn.Identity, dropout=0.0):
+    return nn.Sequential(
+        nn.LazyLinear(16),
+        nn.ReLU(),
+        nn.Dropout(dropout),
+        nn.Linear(16, n_outputs),
+        end(),
+    )
+
+
+SETTINGS = {
+    "optimizer": torch.optim.Adam,
+    "lr": 0.03,
+    "max_epochs": 4,
+    "batch_size": 32,
+    "train_split": None,
+}
+
+
+def regression_net(module=mlp, **settings):
+    return NeuralNetRegressor(module, **SETTINGS | settings)
+
+
+def classification_net(module=mlp, kind=NeuralNetClassifier, **settings):
+    return kind(module, **{"criterion": nn.CrossEntropyLoss} | SETTINGS | settings)
+
+
+def regressor(net=None, **parameters):
+    parameters = {"n_members": 2, "random_state": 0} | parameters
+    return StarEnsembleRegressor(regression_net() if net is None else net, **parameters)
+
+
+def classifier(net=None, **parameters):
+    if net is None:
+        net, parameters["n_outputs_param"] = classification_net(), "module__n_outputs"
+    return StarEnsembleClassifier(
+        net, **{"n_members": 2, "random_state": 0} | parameters
+    )

@@ -1,0 +1,354 @@
+"""The user's net is honoured, never changed, and its traps are handled."""
+
+import pickle
+import random
+import sys
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from nets import (
+    LABELS,
+    VALUES,
+    YES_NO,
+    X,
+    classification_net,
+    classifier,
+    mlp,
+    regression_net,
+    regressor,
+)
+from numpy.testing import assert_allclose, assert_array_equal
+from sklearn.frozen import FrozenEstimator
+from sklearn.linear_model import LogisticRegression, Ridge
+from skorch import NeuralNet, NeuralNetBinaryClassifier, NeuralNetClassifier, callbacks
+from skorch.dataset import Dataset, ValidSplit
+from skorch.helper import predefined_split
+from torch import nn
+
+
+def history(model):
+    return pd.DataFrame(model.history_)
+
+
+def softmax():
+    return nn.Softmax(dim=1)
+
+
+def log_softmax():
+    return nn.LogSoftmax(dim=1)
+
+
+@pytest.mark.parametrize("mix", ["logits", "probabilities"])
+@pytest.mark.parametrize("kind", [NeuralNetClassifier, NeuralNet])
+@pytest.mark.parametrize("criterion", [nn.NLLLoss, nn.CrossEntropyLoss])
+@pytest.mark.parametrize("end", [softmax, log_softmax])
+def test_every_ending_trains_as_logits_do(end, criterion, kind, mix):
+    net = classification_net(
+        module__n_outputs=3, module__end=end, criterion=criterion, kind=kind
+    )
+    model, expected = (classifier(n, mix=mix).fit(X, LABELS) for n in (net, None))
+    assert_allclose(model.predict_proba(X), expected.predict_proba(X), atol=5e-3)
+
+
+@pytest.mark.parametrize(
+    ("kind", "criterion", "end"),
+    [
+        (NeuralNetBinaryClassifier, nn.BCELoss, nn.Sigmoid),
+        (NeuralNetBinaryClassifier, nn.BCEWithLogitsLoss, nn.Sigmoid),
+        (NeuralNet, nn.BCEWithLogitsLoss, lambda: nn.Flatten(0)),
+        (NeuralNetClassifier, nn.BCEWithLogitsLoss, nn.Identity),
+        (NeuralNetClassifier, nn.NLLLoss, nn.Identity),
+    ],
+)
+def test_one_binary_output(kind, criterion, end):
+    plain = classification_net(
+        kind=NeuralNetBinaryClassifier, criterion=nn.BCEWithLogitsLoss
+    )
+    net = classification_net(kind=kind, criterion=criterion, module__end=end)
+    model, expected = (classifier(n).fit(X, YES_NO) for n in (net, plain))
+    assert model.score(X, YES_NO) > 0.9
+    assert_allclose(model.predict_proba(X), expected.predict_proba(X), atol=5e-3)
+
+
+@pytest.mark.parametrize("end", [nn.Identity, lambda: nn.Flatten(0)])
+def test_containers_and_target_shapes_give_the_same_model(end):
+    expected = regressor().fit(X, VALUES).predict(X)
+    frame = pd.DataFrame(X).add_prefix("x")
+    for rows, y in [
+        (X, VALUES[:, None]),
+        (frame, pd.Series(VALUES)),
+        (X.tolist(), VALUES.tolist()),
+        (np.float32(X), np.float32(VALUES)),
+        (torch.tensor(X), torch.tensor(VALUES)),
+        (X[::-1].copy()[::-1], VALUES),
+    ]:
+        predicted = (
+            regressor(regression_net(module__end=end)).fit(rows, y).predict(rows)
+        )
+        assert predicted.shape == np.shape(y)
+        assert_allclose(predicted.ravel(), expected, atol=1e-4)
+
+
+def test_several_outputs():
+    y = np.column_stack([VALUES, X[:, 3]])
+    model = regressor(n_outputs_param="module__n_outputs").fit(X, y)
+    assert model.score(X, y) > 0.85
+    assert model.predict(X, return_std=True)[1].shape == y.shape
+
+
+def test_images_and_batch_norm_with_a_last_batch_of_one_row():
+    def convolutional():
+        return nn.Sequential(
+            nn.Conv2d(1, 8, 2), nn.Flatten(), nn.BatchNorm1d(8), nn.Linear(8, 3)
+        )
+
+    images = X.reshape(-1, 1, 2, 2)
+    model = classifier(classification_net(convolutional)).fit(images, LABELS)
+    assert model.score(images, LABELS) > 0.85
+    with pytest.raises(ValueError, match=r"had \(1, 2, 2\) in fit"):
+        model.predict(images[:, :, :1])
+
+
+@pytest.mark.parametrize("dtype", [np.int64, np.uint8, np.float64])
+def test_integer_ids(dtype):
+    ids = np.random.default_rng(0).integers(0, 9, (200, 2)).astype(dtype)
+    y = (ids[:, 0] % 2) * 1.0
+    module = nn.Sequential(nn.Embedding(9, 4), nn.Flatten(), nn.Linear(8, 1))
+    model = regressor(regression_net(module, max_epochs=10)).fit(ids, y)
+    assert model.score(ids, y) > 0.9
+    with pytest.raises(ValueError, match="integer ids"):
+        model.predict(ids + 0.5)
+
+
+class WithExtras(nn.Linear):
+    def forward(self, X):
+        return super().forward(X), X
+
+
+def test_double_modules_with_several_outputs_and_lbfgs():
+    def loss():
+        return lambda outputs, y: nn.functional.mse_loss(outputs[0], y)
+
+    net = regression_net(
+        WithExtras(4, 1).double(), criterion=loss, optimizer=torch.optim.LBFGS
+    )
+    model = regressor(net.set_params(batch_size=-1, lr=1.0)).fit(X, X[:, 0])
+    assert_allclose(model.predict(X), X[:, 0], atol=1e-3)
+
+
+def test_the_criterion_is_the_nets():
+    skewed = np.where(np.arange(len(X)) % 4, 0.0, 8.0)  # median 0, mean 2
+    for criterion, centre in ((nn.L1Loss, 0), (nn.MSELoss, 2)):
+        model = regressor(regression_net(criterion=criterion, max_epochs=8)).fit(
+            0 * X, skewed
+        )
+        assert model.predict(0 * X)[0] == pytest.approx(centre, abs=0.3)
+
+
+@pytest.mark.parametrize(
+    ("options", "sizes"),
+    [
+        ({"batch_size": 50}, [50, 50, 29]),
+        ({"batch_size": 64}, [64, 65]),
+        (
+            {"iterator_train__batch_size": 50, "iterator_train__drop_last": True},
+            [50, 50],
+        ),
+        ({"batch_size": -1, "iterator_train__shuffle": False}, [129]),
+    ],
+)
+def test_callbacks_see_the_nets_batches(options, sizes):
+    seen = []
+
+    class Spy(callbacks.Callback):
+        def on_batch_begin(self, net, batch, **_):
+            seen.append(batch[0])
+
+    regressor(regression_net(callbacks=[Spy()], **options)).fit(X, VALUES)
+    assert [len(batch) for batch in seen] == sizes * 12
+    assert np.allclose(seen[0], X[: sizes[0]]) == ("iterator_train__shuffle" in options)
+
+
+def test_the_default_split_is_dropped_aloud():
+    with pytest.warns(UserWarning, match="default train_split"):
+        model = regressor(regression_net(train_split=ValidSplit(5))).fit(X, VALUES)
+    assert_array_equal(model.predict(X), regressor().fit(X, VALUES).predict(X))
+
+
+def test_a_chosen_split_is_one_for_all_members():
+    net = classification_net(module__n_outputs=3, train_split=ValidSplit(3))
+    poisoned = np.r_[np.roll(LABELS[:43], 1), LABELS[43:]]
+    model, other = (
+        classifier(net, weights="exact").fit(X, y) for y in (LABELS, poisoned)
+    )
+    assert_array_equal(model.predict_proba(X), other.predict_proba(X))
+    assert (
+        history(model)["valid_acc"].iloc[-1] > 0.8 > history(other)["valid_acc"].max()
+    )
+
+
+def test_early_stopping_ends_one_member():
+    stop = callbacks.EarlyStopping(patience=2, threshold=1 - 1e-9, load_best=True)
+    net = regression_net(callbacks=[stop], train_split=ValidSplit(5), max_epochs=9)
+    model = regressor(net).fit(X, VALUES)
+    assert history(model).groupby("member").size().tolist() == [3, 3, 3]
+    error = np.mean((model.estimators_[0].predict(X[:26]) - VALUES[:26]) ** 2)
+    assert error == pytest.approx(model.history_[0]["valid_loss"], rel=1e-4)
+
+
+def test_ctrl_c_stops_the_fit_beside_early_stopping():
+    class Interrupt(callbacks.Callback):
+        def on_epoch_end(self, net, **_):
+            raise KeyboardInterrupt
+
+    net = regression_net(callbacks=[callbacks.EarlyStopping("train_loss"), Interrupt()])
+    with pytest.raises(KeyboardInterrupt):
+        regressor(net).fit(X, VALUES)
+
+
+def test_a_scheduler_serves_independent_members_only():
+    scheduler = callbacks.LRScheduler("StepLR", step_size=2, gamma=0.5)
+    net = regression_net(
+        callbacks=[("steps", scheduler)], callbacks__steps__event_name=None
+    )
+    model = regressor(net, members="independent").fit(X, VALUES)
+    assert_allclose(history(model)["lr"], [0.03, 0.03, 0.015, 0.015] * 3)
+    with pytest.warns(UserWarning, match="LRScheduler is left out"):
+        model = regressor(net).fit(X, VALUES)
+    assert_array_equal(model.predict(X), regressor().fit(X, VALUES).predict(X))
+
+
+def test_checkpoints_are_dropped_aloud(tmp_path):
+    net = regression_net(callbacks=[callbacks.Checkpoint(None, dirname=tmp_path)])
+    with pytest.warns(UserWarning, match="Checkpoint is left out"):
+        regressor(net).fit(X, VALUES)
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_shuffling_prediction_loader_misaligns_nothing():
+    with pytest.warns(UserWarning, match="iterator_valid__shuffle is left out"):
+        model = regressor(regression_net(iterator_valid__shuffle=True)).fit(X, VALUES)
+    assert model.score(X, VALUES) > 0.8
+
+
+def test_callbacks_may_predict_and_rebuild_the_module():
+    def sized(input_dim=1):
+        return nn.Linear(input_dim, 1)
+
+    scoring = callbacks.EpochScoring("r2", on_train=True, use_caching=False)
+    net = regression_net(
+        sized, callbacks=[callbacks.InputShapeSetter(), scoring], max_epochs=9
+    )
+    assert regressor(net).fit(X, VALUES).history_[-1]["r2"] > 0.8
+
+
+def test_a_fitted_skorch_net_can_be_a_member():
+    net = regression_net().fit(np.float32(X), np.float32(VALUES[:, None]))
+    assert (
+        regressor(members=[FrozenEstimator(net)]).fit(X, VALUES).score(X, VALUES) > 0.7
+    )
+    with pytest.warns(UserWarning, match="already fitted"):
+        regressor(net).fit(X, VALUES)
+
+
+def generator_states():
+    numpy_state = pickle.dumps(np.random.get_state())  # noqa: NPY002
+    return random.getstate(), numpy_state, torch.get_rng_state().tolist()
+
+
+@pytest.mark.parametrize("members", ["snapshot", "independent"])
+@pytest.mark.parametrize("seed", [0, None])
+def test_the_net_the_data_and_the_generators_are_left_as_found(members, seed):
+    module = nn.Sequential(nn.ReLU(inplace=True), nn.Linear(4, 1), nn.Dropout())
+    net, rows = regression_net(module, train_split=ValidSplit(0.2)), np.float32(X)
+    weight, states = module[1].weight.clone(), generator_states()
+    regressor(net, members=members, random_state=seed).fit(rows, VALUES).predict(rows)
+    assert torch.equal(module[1].weight, weight)
+    assert generator_states() == states
+    assert_array_equal(rows, np.float32(X))
+    assert not net.initialized_
+
+
+def test_identical_independent_members_are_reported():
+    net = regression_net(nn.Linear(4, 1), iterator_train__shuffle=False)
+    with pytest.warns(UserWarning, match="identical"):
+        regressor(net, members="independent").fit(X, VALUES)
+
+
+class Exp(nn.Module):
+    def forward(self, X):
+        return X.exp()
+
+
+def test_a_diverged_member_is_named():
+    net = regression_net(optimizer=torch.optim.SGD, lr=1e4)
+    with pytest.raises(FloatingPointError, match="Member 0 diverged"):
+        regressor(net).fit(X, VALUES)
+    with pytest.raises(FloatingPointError, match="The star net diverged"):
+        regressor(net, members=[FrozenEstimator(Ridge().fit(X, VALUES))]).fit(X, VALUES)
+    wild = FrozenEstimator(Ridge().fit(X, 1e6 * VALUES))
+    with pytest.warns(UserWarning, match="member 0 diverged"):
+        regressor(members=[wild], star_epochs=0).fit(X, VALUES)
+    with pytest.raises(FloatingPointError, match="member 0 are not finite"):
+        regressor(regression_net(module__end=Exp), star_epochs=0).fit(
+            X, X[:, 0] ** 2
+        ).predict(1e6 * X)
+
+
+@pytest.mark.parametrize(
+    ("model", "message"),
+    [
+        (regressor(Ridge()), "must be a skorch net"),
+        (regressor(mlp()), "must be a skorch net"),
+        (regressor(classification_net()), "other kind"),
+        (regressor(regression_net(module__n_outputs=2)), r"2 output\(s\), but y has 1"),
+        (
+            regressor(regression_net(nn.Linear(9, 1))),
+            r"cannot take rows of shape \(4,\)",
+        ),
+        (regressor(regression_net(dataset=lambda X, y: None)), "custom dataset"),
+        (regressor(regression_net(iterator_train__sampler=[0])), "loader options"),
+        (
+            regressor(regression_net(predict_nonlinearity=torch.exp)),
+            "predict_nonlinearity",
+        ),
+        (
+            regressor(regression_net(train_split=predefined_split(Dataset(X, X)))),
+            "among the rows",
+        ),
+        (regressor(n_members=0), "n_members"),
+        (regressor(members="bagging"), "members"),
+        (regressor(members=[Ridge()]), "FrozenEstimator"),
+        (regressor(members=[]), "members"),
+        (
+            regressor(members=[FrozenEstimator(Ridge().fit(X, X))]),
+            "member 0 has 4 output",
+        ),
+        (regressor(weights="best"), "weights"),
+        (regressor(epochs_per_member=0), "epochs_per_member"),
+        (regressor(star_epochs=-1), "star_epochs"),
+        (regressor(n_outputs_param="n_outputs"), "n_outputs_param"),
+        (classifier(mix="votes"), "mix"),
+        (
+            classifier(members=[FrozenEstimator(LogisticRegression().fit(X, LABELS))]),
+            "same classes",
+        ),
+        (
+            classifier(classification_net(module__n_outputs=2, criterion=nn.BCELoss)),
+            "one output",
+        ),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_what_is_not_supported_is_named(model, message):
+    with pytest.raises(ValueError, match=message):
+        model.fit(X, (VALUES > 0) * 1)
+
+
+def test_a_missing_extra_is_named(monkeypatch):
+    model = regressor()
+    monkeypatch.setitem(sys.modules, "skorch", None)
+    with pytest.raises(ImportError, match="'torch' extra"):
+        model.fit(X, VALUES)

@@ -1,0 +1,152 @@
+"""Star ensembles in scikit-learn's meta-estimators, in parallel, and in pickles."""
+
+import os
+import pickle
+import pickletools
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+from joblib import parallel_config
+from nets import (
+    LABELS,
+    VALUES,
+    X,
+    classification_net,
+    classifier,
+    regression_net,
+    regressor,
+)
+from numpy.testing import assert_allclose, assert_array_equal
+from sklearn import ensemble
+from sklearn.base import clone
+from sklearn.model_selection import GridSearchCV
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+
+from skboost import StarEnsembleClassifier, StarEnsembleRegressor
+
+BOTH = pytest.mark.parametrize(
+    ("model", "y"), [(regressor(), VALUES), (classifier(), LABELS)], ids=["reg", "clf"]
+)
+
+
+@BOTH
+def test_grid_search_in_a_pipeline(model, y):
+    pipeline = make_pipeline(StandardScaler(), model)
+    step = pipeline.steps[-1][0]
+    grid = {f"{step}__n_members": [1, 3], f"{step}__estimator__lr": [1e-7, 0.03]}
+    search = GridSearchCV(pipeline, grid, cv=2, error_score="raise").fit(100 * X, y)
+    best = search.best_estimator_[-1]
+    assert best.history_[0]["lr"] == 0.03
+    assert len(best.estimators_) == best.n_members + 1
+    assert search.best_score_ > 0.7
+
+
+@BOTH
+@pytest.mark.parametrize("name", ["Bagging", "Voting", "Stacking"])
+def test_meta_ensembles(name, model, y):
+    kind = getattr(ensemble, name + ("Regressor" if y is VALUES else "Classifier"))
+    if name == "Bagging":
+        outer = kind(model, n_estimators=2, random_state=0)
+    else:
+        outer = kind([("a", model), ("b", clone(model).set_params(random_state=1))])
+    assert outer.fit(X, y).score(X, y) > 0.8
+
+
+def test_one_seed_fixes_the_result_for_any_n_jobs():
+    def fit(n_jobs, seed=0):
+        net = regression_net(module__dropout=0.2)
+        model = regressor(net, members="independent", n_jobs=n_jobs, random_state=seed)
+        return model.fit(X, VALUES).predict(X)
+
+    expected = fit(1)
+    assert_array_equal(fit(2), expected)
+    with parallel_config("threading"):
+        assert_array_equal(fit(2), expected)
+    assert not np.allclose(fit(1, seed=1), expected)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{}, {"members": "independent"}, {"members": "independent", "n_jobs": 2}],
+)
+def test_one_progress_bar_over_all_epochs(settings, capsys):
+    regressor(regression_net(verbose=1), **settings).fit(X, VALUES)
+    assert capsys.readouterr() == ("", "")
+    regressor(verbose=1, **settings).fit(X, VALUES)
+    out, err = capsys.readouterr()
+    assert (out, err.count("\n")) == ("", 1)
+    assert "12/12" in err.split("\r")[-1]
+
+
+def test_pickles_hold_only_these_classes_and_fields():
+    models = [
+        kind(n_members=1, epochs_per_member=1, star_epochs=1).fit(X, y)
+        for kind, y in (
+            (StarEnsembleRegressor, VALUES),
+            (StarEnsembleClassifier, LABELS),
+        )
+    ]
+    stored = pickle.dumps(models, protocol=2)
+    paths = {arg for op, arg, _ in pickletools.genops(stored) if op.name == "GLOBAL"}
+    assert {path for path in paths if path.startswith("sk")} == {
+        "skboost._star.coding Coding",
+        "skboost._star.coding Scaling",
+        "skboost._star.estimators StarEnsembleClassifier",
+        "skboost._star.estimators StarEnsembleRegressor",
+        "skboost._star.members MemberClassifier",
+        "skboost._star.members MemberRegressor",
+    }
+    for model, twin in zip(models, pickle.loads(stored), strict=True):
+        assert_array_equal(twin.predict(X), model.predict(X))
+        member = twin.estimators_[0]
+        assert set(vars(member)) == {
+            "module",
+            "coding",
+            "form",
+            "dtype",
+            "batch_size",
+            "device",
+        }
+        fields = {"row_shape", "n_outputs", "classes", "flat", "inputs", "outputs"}
+        assert set(vars(member.coding)) == fields
+
+
+def test_members_from_an_absent_gpu_predict_on_the_cpu():
+    model = regressor().fit(X, VALUES)
+    expected = model.predict(X)
+    for member in model.estimators_:
+        member.device = "cuda:99"
+    assert_array_equal(model.predict(X), expected)
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="torch sees no GPU")
+@pytest.mark.parametrize("members", ["snapshot", "independent"])
+@pytest.mark.parametrize("y", [VALUES, LABELS], ids=["reg", "clf"])
+def test_gpu_fit_matches_the_cpu_and_loads_without_a_gpu(y, members):
+    def fit(device):
+        module = torch.nn.Linear(4, 1 if y is VALUES else 3)
+        torch.nn.init.zeros_(module.weight), torch.nn.init.zeros_(module.bias)
+        if y is VALUES:
+            return regressor(regression_net(module, device=device), members=members)
+        return classifier(classification_net(module, device=device), members=members)
+
+    state = torch.cuda.get_rng_state()
+    model, on_cpu = (fit(device).fit(X, y) for device in ("cuda", "cpu"))
+    assert torch.equal(torch.cuda.get_rng_state(), state)
+    assert_allclose(model.weights_, on_cpu.weights_, atol=1e-3)
+    score = subprocess.check_output(
+        [
+            sys.executable,
+            "-c",
+            "import pickle, sys; m, X, y = pickle.load(sys.stdin.buffer); "
+            "print(m.score(X, y))",
+        ],
+        input=pickle.dumps((model, X, y)),
+        env=os.environ | {"CUDA_VISIBLE_DEVICES": ""},
+    )
+    assert float(score) == pytest.approx(on_cpu.score(X, y), abs=0.01)
