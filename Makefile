@@ -1,9 +1,11 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# The version that the project is developed on. The package itself takes a range.
+TORCH ?= torch==2.13.0
 
 .PHONY: demo test
 
-demo: .venv/base.stamp
+demo: .venv/demo.stamp
 	$(BIN)/python examples/quickstart.py
 
 test: .venv/dev.stamp
@@ -15,10 +17,10 @@ test: .venv/dev.stamp
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
-.venv/base.stamp: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable .
+.venv/demo.stamp: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable ".[torch]" $(TORCH)
 	touch $@
 
 .venv/dev.stamp: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable ".[dev]"
+	$(BIN)/python -m pip install --quiet --editable ".[dev]" $(TORCH)
 	touch $@

@@ -3,19 +3,19 @@ Quickstart
 ==========
 
 Improve a digit classifier with new labelled images, while every image that it was
-trained on keeps its scores.
+trained on keeps its scores. Then fit a Star ensemble to an unscaled table.
 """
 
 import numpy as np
 from sklearn.base import clone
-from sklearn.datasets import load_digits
+from sklearn.datasets import load_diabetes, load_digits
 from sklearn.frozen import FrozenEstimator
 from sklearn.kernel_approximation import RBFSampler
-from sklearn.linear_model import RidgeClassifier
+from sklearn.linear_model import LinearRegression, RidgeClassifier
 from sklearn.model_selection import train_test_split
 from sklearn.pipeline import make_pipeline
 
-from skboost import LLBoostClassifier
+from skboost import LLBoostClassifier, StarEnsembleRegressor
 
 X, y = load_digits(return_X_y=True)
 
@@ -43,3 +43,23 @@ for seed in range(5):
     print(line)
 
 print("\nDrift is the largest change of any score of a training image.")
+
+# %%
+# A Star ensemble of five snapshots and one more net, beside one net trained as long. On
+# a table this small and noisy, a linear model is hard to beat.
+
+X, y = load_diabetes(return_X_y=True, scaled=False)
+
+print("\nTest R² on the diabetes table\n")
+print("seed    Star  one net  linear")
+for seed in range(3):
+    X_train, X_test, y_train, y_test = train_test_split(X, y, random_state=seed)
+    models = [
+        StarEnsembleRegressor(epochs_per_member=5, star_epochs=5, random_state=seed),
+        StarEnsembleRegressor(
+            n_members=1, epochs_per_member=30, star_epochs=0, random_state=seed
+        ),
+        LinearRegression(),
+    ]
+    scores = [model.fit(X_train, y_train).score(X_test, y_test) for model in models]
+    print("{:4} {:7.3f} {:8.3f} {:7.3f}".format(seed, *scores))
