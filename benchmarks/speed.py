@@ -45,6 +45,7 @@ def random_search(train, val, rank, multiples, batch_sizes, repeats):
             solver="random",
             gamma=float(multiple * scale),
             rank=rank,
+            preserve="outputs",
             n_candidates=N_CANDIDATES,
             device="cpu",
             random_state=0,

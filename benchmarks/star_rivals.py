@@ -29,7 +29,7 @@ class TorchEnsemble:
     def fit(self, X, y):
         kind = SnapshotEnsembleRegressor if self.snapshots else VotingRegressor
         self.model = kind(Block, self.n_members, {"n_inputs": X.shape[1]}, cuda=False)
-        self.model.set_optimizer("Adam", lr=0.01)
+        self.model.set_optimizer("Adam", lr=0.01, fused=True)
         rows = TensorDataset(torch.tensor(X), torch.tensor(y).reshape(-1, 1))
         loader = DataLoader(rows, batch_size=32, shuffle=True, drop_last=True)
         with redirect_stdout(None):

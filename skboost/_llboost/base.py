@@ -9,7 +9,6 @@ import numpy as np
 from numpy.typing import ArrayLike
 from sklearn.base import BaseEstimator, MetaEstimatorMixin
 from sklearn.metrics import check_scoring
-from sklearn.pipeline import Pipeline
 from sklearn.utils import Tags, check_array, check_random_state, get_tags
 from sklearn.utils.validation import check_is_fitted, validate_data
 
@@ -26,6 +25,7 @@ from skboost._llboost.inputs import (
     check_weights,
     count_rows,
 )
+from skboost._llboost.networks import as_net_input, is_skorch
 from skboost._llboost.tasks import Task
 
 
@@ -130,6 +130,7 @@ class BaseLLBoost(MetaEstimatorMixin, BaseEstimator):
             self.solver,
             self.gamma,
             self.rank,
+            getattr(self, "preserve", "outputs"),
             self.n_candidates,
             self.scoring,
             self.device,
@@ -137,7 +138,7 @@ class BaseLLBoost(MetaEstimatorMixin, BaseEstimator):
             self.verbose,
             seed=rng.randint(2**31 - 1),
         )
-        raw = bool(wrappers.transformers(model))
+        raw = _takes_raw_rows(model)
         given = self._check_sample(X, y, sample_weight, "", raw)
         sample, mask = given.weighted_rows(), None
         if self.protect is not None:
@@ -161,17 +162,14 @@ class BaseLLBoost(MetaEstimatorMixin, BaseEstimator):
                 self._task.check_compatible(protected.y, validation.y)
             model = wrappers.fit_clone(model, protected)
 
-        outcome = boost(
-            wrappers.layers(model)[-1],
-            features_of(model, protected),
-            features_of(model, validation),
-            self._task,
-            settings,
-        )
+        opened, (old, new) = features_of(model, protected, validation)
+        outcome = boost(opened.head, old, new, self._task, settings)
         if mask is not None and not outcome.searched:
             model, mask = wrappers.fit_clone(model, sample), np.zeros_like(mask)
-            outcome = _with_plain_head(outcome, model, sample)
-        self._store(model, outcome)
+            opened, (whole,) = features_of(model, sample)
+            outcome = _with_plain_head(outcome, opened.head, whole.matrix)
+        self.estimator_ = wrappers.with_head(model, opened.closed(outcome.head))
+        self._store(outcome)
         self.validation_mask_ = mask
         if mask is not None and given.weights is not None:
             self.validation_mask_ = np.zeros(len(given.weights), dtype=bool)
@@ -195,8 +193,8 @@ class BaseLLBoost(MetaEstimatorMixin, BaseEstimator):
 
     def _delegate(self, method: str, X: ArrayLike) -> HostArray:
         check_is_fitted(self)
-        raw = isinstance(self.estimator_, Pipeline)
-        return getattr(self.estimator_, method)(self._check_rows(X, None, raw))
+        X = self._check_rows(X, None, _takes_raw_rows(self.estimator_))
+        return getattr(self.estimator_, method)(as_net_input(self.estimator_, X))
 
     def _model(self) -> Any:
         return self._task.default_head() if self.estimator is None else self.estimator
@@ -229,10 +227,10 @@ class BaseLLBoost(MetaEstimatorMixin, BaseEstimator):
                     "fit(X_train, y_train, X_val=..., y_val=...), or set "
                     "protect=X_train and call fit on the validation rows."
                 )
-        elif self.protect is not None:
+        elif self.protect is not None or is_skorch(wrappers.layers(model)[-1]):
             raise ValueError(
-                "protect needs a head that is already fitted: wrap it in "
-                "sklearn.frozen.FrozenEstimator."
+                "With protect, or a skorch net, the head must be fitted already: wrap "
+                "it in sklearn.frozen.FrozenEstimator."
             )
         elif wrappers.is_fitted(model):
             warnings.warn(
@@ -263,7 +261,7 @@ class BaseLLBoost(MetaEstimatorMixin, BaseEstimator):
     def _check_rows(self, X: Any, name: str | None, raw: bool) -> Any:
         """Return rows on the host; ``name`` "X" sets the columns that others must have.
 
-        ``raw`` rows go to a Pipeline, which alone knows what it can take.
+        ``raw`` rows go to a Pipeline or a net, which alone knows what it can take.
         """
         X = to_host(X)
         table = hasattr(X, "columns")
@@ -281,8 +279,7 @@ class BaseLLBoost(MetaEstimatorMixin, BaseEstimator):
             raise ValueError(f"{name or 'X'} is empty: at least 1 sample is required.")
         return X
 
-    def _store(self, model: Any, outcome: Outcome) -> None:
-        self.estimator_ = wrappers.with_head(model, outcome.head)
+    def _store(self, outcome: Outcome) -> None:
         self.coef_ = outcome.coef
         self.intercept_ = outcome.intercept
         self.perturbation_ = outcome.perturbation
@@ -306,9 +303,12 @@ class BaseLLBoost(MetaEstimatorMixin, BaseEstimator):
         return tags
 
 
-def _with_plain_head(outcome: Outcome, model: Any, sample: Sample) -> Outcome:
-    """Put the unboosted head of ``model`` in the outcome."""
-    estimator, matrix = wrappers.layers(model)[-1], features_of(model, sample).matrix
+def _takes_raw_rows(model: Any) -> bool:
+    return bool(wrappers.transformers(model)) or is_skorch(wrappers.layers(model)[-1])
+
+
+def _with_plain_head(outcome: Outcome, estimator: Any, matrix: Any) -> Outcome:
+    """Put an unboosted head, which takes rows like ``matrix``, in the outcome."""
     head = AffineHead(estimator, matrix, matrix)
     zero = np.zeros_like(head.weights)
     coef, intercept = head.perturbed_weights(zero)

@@ -13,18 +13,20 @@ from tqdm.auto import tqdm
 from skboost._llboost.convex import solve_convex
 from skboost._llboost.device import HostArray, choose_device, open_backend
 from skboost._llboost.features import Features
+from skboost._llboost.guarantee import (
+    Guarantee,
+    allowed_drift,
+    choose_guarantee,
+    pull_back,
+)
 from skboost._llboost.heads import AffineHead
 from skboost._llboost.judge import Judge
-from skboost._llboost.probing import outputs_of, spread_rows, winners
+from skboost._llboost.probing import outputs_of, winners
 from skboost._llboost.problem import Solution
 from skboost._llboost.random_search import solve_random
-from skboost._llboost.rows import Rows, stack_rows
-from skboost._llboost.search_space import find_search_space
-from skboost._llboost.subspace import Subspace, count_directions, find_subspace
+from skboost._llboost.subspace import Subspace, count_directions
 from skboost._llboost.tasks import Task
 
-# In an exact null space, the most that an output may move, relative to the largest.
-DRIFT_TOLERANCE = 1e-9
 TABLE_COLUMNS = ("gamma", "validation_score", "out_of_fold_score", "out_of_fold_loss")
 
 
@@ -35,6 +37,7 @@ class Settings:
     solver: str
     gamma: float | str
     rank: float | None
+    preserve: str
     n_candidates: int
     scoring: Any
     device: str
@@ -53,6 +56,7 @@ class Outcome:
     perturbation: HostArray
     gamma: float
     rank: int
+    keeps_labels: bool
     device: str
     baseline_score: float
     best_score: float
@@ -75,12 +79,10 @@ def boost(
     device = choose_device(settings.device, settings.data_gpu, flops)
     with open_backend(device, settings.seed) as backend:
         judge = Judge(head, validation, task, settings.scoring, backend)
-        # Weights decide which directions lead, but not what all of them span.
-        weights = None if settings.rank is None else protected.sample.weights
-        scale = None if weights is None else np.sqrt(weights)
-        rows = Rows(protected.matrix, backend, head.has_intercept, scale)
-        subspace = find_subspace(rows, settings.rank)
-        found = _search(judge, protected, subspace, task, settings)
+        guarantee = choose_guarantee(
+            judge, protected, settings.rank, settings.preserve, settings.solver
+        )
+        found = _search(judge, guarantee, task, settings)
         solution = found or judge.no_solution()
         zero = np.zeros_like(head.weights)
         kept = Outcome(
@@ -88,33 +90,24 @@ def boost(
             *head.perturbed_weights(zero),
             perturbation=zero,
             gamma=0.0 if settings.gamma == "auto" else solution.gamma,
-            rank=subspace.basis.size,
+            rank=guarantee.space.subspace.basis.size,
+            keeps_labels=guarantee.keeps_labels,
             device=backend.name,
             baseline_score=judge.baseline,
             best_score=judge.baseline,
             table=_as_columns(solution.table),
             searched=found is not None,
         )
-        return _accept(solution, kept, judge, protected, subspace.exact)
+        return _accept(solution, kept, judge, protected, guarantee.space.subspace.exact)
 
 
 def _search(
-    judge: Judge,
-    protected: Features,
-    subspace: Subspace,
-    task: Task,
-    settings: Settings,
+    judge: Judge, guarantee: Guarantee, task: Task, settings: Settings
 ) -> Solution | None:
     """Run the solver; None means that no direction is left for it."""
-    head, felt = judge.head, judge.features.matrix[judge.rows]
-    # Outside an exact null space the convex solver pays for the protected rows' drift.
-    charged = None
-    if settings.solver == "convex" and not subspace.exact:
-        charged = protected.outputs.T, protected.weights
-        felt = stack_rows(felt, protected.matrix)
-    space = find_search_space(Rows(felt, judge.backend, head.has_intercept), subspace)
+    head, space, watched = judge.head, guarantee.space, guarantee.watched
     if space.size == 0:
-        _warn_nothing_left(subspace, space.n_features)
+        _warn_nothing_left(space.subspace, space.n_features)
         return None
     if math.isnan(judge.baseline):
         _warn("The scorer gives NaN on the validation rows, so the head is kept.")
@@ -123,10 +116,11 @@ def _search(
     if gamma == 0:
         return judge.no_solution()
     with _progress_bar(settings) as bar:
-        problem = judge.problem(space, bar.update)
+        problem = judge.problem(space, watched, bar.update)
         if settings.solver == "random":
             return solve_random(problem, gamma, settings.n_candidates, adapt=adapt)
-        return solve_convex(problem, None if adapt else gamma, task.loss(head), charged)
+        loss = task.loss(head, watched is not None and guarantee.keeps_labels)
+        return solve_convex(problem, None if adapt else gamma, loss)
 
 
 def _accept(
@@ -138,6 +132,13 @@ def _accept(
     head, perturbation = judge.head, judge.backend.to_host(solution.perturbation)
     if (norm := np.linalg.norm(perturbation)) > solution.gamma:  # by rounding
         perturbation = perturbation * (solution.gamma / norm)
+    if kept.keeps_labels:
+        if (shortened := pull_back(perturbation, judge, protected)) is None:
+            _warn(
+                "Every step found would flip a tied protected row, so the head is kept."
+            )
+            return kept
+        perturbation = shortened
     boosted = copy.deepcopy(head.perturbed(perturbation))
     best = judge.score(boosted, outputs_of(boosted, judge.features.sample.X))
     if not best > judge.baseline or math.isclose(best, judge.baseline, rel_tol=1e-12):
@@ -145,7 +146,7 @@ def _accept(
 
     moved = outputs_of(boosted, protected.sample.X)
     drift = float(np.abs(moved - protected.outputs).max())
-    if exact and drift > _allowed_drift(judge, protected):
+    if exact and drift > allowed_drift(judge, protected):
         _warn(
             f"Rounding would move a protected output by {drift:.3g}, so the head is "
             "kept. Standardise the features, use float64, or give a smaller gamma."
@@ -172,16 +173,6 @@ def _starting_gamma(head: AffineHead, settings: Settings) -> float:
     if settings.gamma == "auto" and norm == 0:
         norm = 1.0
     return norm / math.sqrt(head.weights.shape[1])
-
-
-def _allowed_drift(judge: Judge, protected: Features) -> float:
-    """Return the tolerance, or the rounding of the head's own sums if that is more."""
-    head, rows = judge.head, spread_rows(protected.matrix)
-    terms = np.max(abs(rows) @ np.abs(head.coef.T) + np.abs(head.intercept))
-    eps = max(np.finfo(array.dtype).eps for array in (head.coef, protected.matrix))
-    # A head of zeros has no scale of its own, but its targets do.
-    rounding = 64 * eps * max(terms, 16 * np.abs(judge.targets).max())
-    return max(DRIFT_TOLERANCE * np.abs(protected.outputs).max(), rounding)
 
 
 def _estimate_flops(

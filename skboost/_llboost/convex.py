@@ -17,21 +17,15 @@ LossFactory: TypeAlias = Callable[
 
 # With fewer distinct validation rows a standard error means nothing.
 MIN_ROWS_FOR_EVIDENCE = 5
-# The path ends once the out-of-fold loss is this many times its best.
-HOPELESS = 1.1
 
 
 def solve_convex(
     problem: Problem,
     gamma: float | None,
     make_loss: LossFactory,
-    charged: tuple[HostArray, HostArray] | None,
 ) -> Solution:
-    """Minimise the loss within radius ``gamma``; None chooses it out of fold.
-
-    ``charged`` holds the outputs and weights of the protected rows, if they can drift.
-    """
-    loss = _merged_loss(problem, make_loss, charged)
+    """Minimise the loss within radius ``gamma``; None chooses it out of fold."""
+    loss = _merged_loss(problem, make_loss)
     if gamma is None:
         return _choose_gamma(problem, loss)
     coordinates = _minimise_in_ball(loss, gamma)
@@ -40,19 +34,18 @@ def solve_convex(
     return Solution(gamma, problem.space.lift(coordinates), table)
 
 
-def _merged_loss(
-    problem: Problem,
-    make_loss: LossFactory,
-    charged: tuple[HostArray, HostArray] | None,
-) -> Loss:
+def _merged_loss(problem: Problem, make_loss: LossFactory) -> Loss:
     """Build the loss with equal rows as one, so that no fold sees a held-out row."""
     backend, features = problem.backend, problem.space.features
     rows = np.unique(problem.groups, return_index=True)[1]
     outputs, weights = problem.outputs[:, rows], np.add.reduceat(problem.weights, rows)
     targets = np.add.reduceat(problem.targets * problem.weights, rows, axis=1) / weights
-    if charged is not None:
+    if (protected := problem.protected) is not None:
         rows = np.r_[rows, len(problem.groups) : features.shape[0]]
-        outputs, weights = np.hstack([outputs, charged[0]]), np.r_[weights, charged[1]]
+        outputs, weights = (
+            np.hstack([outputs, protected.outputs]),
+            np.r_[weights, protected.weights],
+        )
     features = backend.xp.take(features, backend.asarray(rows, "int64"), axis=0)
     return make_loss(features, outputs, targets, weights, backend)
 
@@ -80,20 +73,21 @@ def _minimise_in_ball(loss: Loss, gamma: float) -> Array:
             return coordinates
 
     def excess(log_penalty: float) -> float:
-        nonlocal coordinates
         log_norm = known.get(log_penalty)
         if log_norm is None:
-            coordinates = loss.minimise(math.exp(log_penalty))
-            log_norm = math.log(_norm(coordinates, loss.backend))
-        return log_norm - math.log(gamma)
+            log_norm = math.log(
+                _norm(loss.minimise(math.exp(log_penalty)), loss.backend)
+            )
+        miss = log_norm - math.log(gamma)
+        return miss if abs(miss) > loss.accuracy else 0.0
 
     # Solving the two ends again could move one of them across the surface.
     known = {
         math.log(penalty): math.log(norm),
         math.log(penalty / factor): math.log(last_norm),
     }
-    coordinates = loss.minimise(math.exp(brentq(excess, *known, xtol=1e-7)))
-    return coordinates * (gamma / _norm(coordinates, loss.backend))
+    coordinates = loss.minimise(math.exp(brentq(excess, *known, xtol=1e-8)))
+    return coordinates * min(1, gamma / _norm(coordinates, loss.backend))
 
 
 def _choose_gamma(problem: Problem, loss: Loss) -> Solution:
@@ -101,7 +95,7 @@ def _choose_gamma(problem: Problem, loss: Loss) -> Solution:
     backend, n = problem.backend, loss.n_validation
     weights, targets = backend.to_host(loss.weights[:n]), loss.targets[:, :n]
     shares, groups = weights / weights.sum(), backend.asarray(problem.groups, "int64")
-    points, losses, rows = [], [], []
+    penalties, points, losses, rows = [math.inf], [], [], []
 
     def record(coordinates: Array, held_out_outputs: Array) -> None:
         points.append(coordinates)
@@ -130,16 +124,24 @@ def _choose_gamma(problem: Problem, loss: Loss) -> Solution:
     record(backend.zeros(targets.shape[0], problem.space.size), loss.outputs[:, :n])
     chosen = 0
     if n >= MIN_ROWS_FOR_EVIDENCE:
-        for _, coordinates, held_out_outputs in loss.path():
+        for penalty, coordinates, held_out_outputs in loss.path():
+            penalties.append(penalty)
             record(coordinates, held_out_outputs)
             problem.progress(1)
-            if losses[-1] @ shares > HOPELESS * (best() @ shares):
+            if losses[-1] @ shares > loss.hopeless * (best() @ shares):
                 break
         evidence = loss.caution * _standard_errors_needed(loss)
         while worse_than_best(chosen, evidence):
             chosen += 1
+    perturbation = None
+    if chosen:
+        coordinates = loss.constrain(penalties[chosen], points[chosen])
+        rows[chosen] |= {
+            "gamma": _norm(coordinates, backend),
+            "validation_score": _score(problem, coordinates),
+        }
+        perturbation = problem.space.lift(coordinates)
     table = {name: [row[name] for row in rows] for name in rows[0]}
-    perturbation = problem.space.lift(points[chosen]) if chosen else None
     return Solution(table["gamma"][chosen], perturbation, table)
 
 

@@ -119,11 +119,11 @@ def _head_has(method: str) -> Callable[["LLBoostClassifier"], bool]:
 
 
 class LLBoostClassifier(HostScoreMixin, ClassifierMixin, BaseLLBoost):
-    """Improve a linear classifier on new rows, and keep its training scores.
+    """Improve a linear classifier on new rows, and keep its training predictions.
 
-    The head's weights W become W + Δ, where Δ is orthogonal to the protected rows
-    and has a Frobenius norm of at most ``gamma``. So this needs more features than
-    protected rows, or a ``rank`` that gives up the exact guarantee.
+    The head's weights W become W + Δ, with a Frobenius norm of Δ of at most ``gamma``.
+    With more features than protected rows, Δ is orthogonal to them and their scores
+    stay. With fewer, their predicted classes do.
 
     Parameters
     ----------
@@ -161,17 +161,18 @@ class LLBoostClassifier(HostScoreMixin, ClassifierMixin, BaseLLBoost):
         Seeds the split of X and the random solver, but not the head.
     verbose : int, default=0
         Above 0, show a progress bar.
-    preserve : {"auto", "outputs"}, default="auto"
+    preserve : {"auto", "outputs", "labels"}, default="auto"
         What the protected rows keep. "outputs" holds their scores (those of their
-        low-rank approximation, if ``rank`` truncates). "auto" takes the strongest
-        guarantee on offer for the rows, and ``preserve_`` reports it.
+        low-rank approximation, if ``rank`` truncates). "labels" lets the scores move,
+        but no predicted class; ``rank=None`` then holds no direction. "auto" is
+        "outputs" if an exact null space leaves something to search, else "labels".
 
     Attributes
     ----------
     classes_ : ndarray of shape (n_classes,)
         The head's classes.
     preserve_ : str
-        The guarantee in force.
+        The guarantee in force: "outputs" or "labels".
     n_flips_ : int
         The number of protected rows whose predicted class changed.
     estimator_, coef_, intercept_, perturbation_, gamma_, rank_, device_
@@ -264,8 +265,8 @@ class LLBoostClassifier(HostScoreMixin, ClassifierMixin, BaseLLBoost):
         """
         return self._delegate("predict_proba", X)
 
-    def _store(self, model: Any, outcome: Outcome) -> None:
-        super()._store(model, outcome)
+    def _store(self, outcome: Outcome) -> None:
+        super()._store(outcome)
         self.classes_ = outcome.head.classes_
-        self.preserve_ = "outputs"
+        self.preserve_ = "labels" if outcome.keeps_labels else "outputs"
         self.n_flips_ = outcome.n_flips

@@ -1,7 +1,7 @@
 """Checks that turn what users hold into what the heads and solvers take."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from numbers import Integral, Real
 from typing import Any, Self
@@ -39,6 +39,8 @@ class Sample:
 
 def count_rows(X: Any) -> int:
     """Return the length of an array, a sparse matrix, a table or a list."""
+    if isinstance(X, Mapping):  # the named inputs of a net
+        X = next(iter(X.values()))
     return X.shape[0] if hasattr(X, "shape") else len(X)
 
 
@@ -101,7 +103,10 @@ _RULES: dict[str, tuple[str, Callable[[Any], bool]]] = {
     ),
     "validation_fraction": ("a float in (0, 1)", lambda v: _is_between(v, 0, 1)),
     "verbose": ("an int >= 0", lambda v: isinstance(v, bool) or _is_integer(v, 0)),
-    "preserve": ("'auto' or 'outputs'", lambda v: _is_one_of(v, "auto", "outputs")),
+    "preserve": (
+        "'auto', 'outputs' or 'labels'",
+        lambda v: _is_one_of(v, "auto", "outputs", "labels"),
+    ),
 }
 
 

@@ -13,7 +13,7 @@ from skboost._llboost.features import Features
 from skboost._llboost.grouping import merge_copies
 from skboost._llboost.heads import AffineHead
 from skboost._llboost.linear import LinearClassifier
-from skboost._llboost.problem import Problem, Solution
+from skboost._llboost.problem import Problem, Protected, Solution
 from skboost._llboost.search_space import SearchSpace
 from skboost._llboost.tasks import Task
 
@@ -53,7 +53,12 @@ class Judge:
             return self._call_scorer(model, self.features.sample.X)
         return self._score_outputs(self.backend.asarray(outputs[self.rows].T))
 
-    def problem(self, space: SearchSpace, progress: Callable[[int], object]) -> Problem:
+    def problem(
+        self,
+        space: SearchSpace,
+        protected: Protected | None,
+        progress: Callable[[int], object],
+    ) -> Problem:
         """Pose the search in ``space``, whose first rows must be ``self.rows``."""
         return Problem(
             space,
@@ -61,6 +66,7 @@ class Judge:
             self.targets,
             self._weights,
             self._groups,
+            protected,
             self._metric,
             self._score_outputs,
             self._score_perturbation,

@@ -10,11 +10,14 @@ from collections.abc import Iterator
 import numpy as np
 from scipy.optimize import minimize_scalar
 
+from skboost._llboost.barrier import LabelBarrier
 from skboost._llboost.device import Array, Backend, HostArray, cpu_backend
 from skboost._llboost.metrics import log_partition
-from skboost._llboost.newton import minimise_cross_entropy
+from skboost._llboost.newton import SoftmaxRegression
 
 N_FOLDS = 5
+PATH_TOLERANCE = 3e-2
+MAX_ROUNDS = 25  # of the barrier
 
 
 class Loss(ABC):
@@ -26,6 +29,10 @@ class Loss(ABC):
 
     #: Scales the evidence that a larger gamma needs. Squared error is the riskier.
     caution: float
+    #: The path ends once the out-of-fold loss is this many times its best.
+    hopeless: float
+    #: The relative error of ``minimise``.
+    accuracy = 1e-7
 
     def __init__(
         self,
@@ -66,11 +73,16 @@ class Loss(ABC):
     def path(self) -> Iterator[tuple[float, Array, Array]]:
         """Yield falling penalties, each with its minimiser and out-of-fold outputs."""
 
+    def constrain(self, penalty: float, coordinates: Array) -> Array:
+        """Impose on a point of the path any constraint that the path leaves out."""
+        return coordinates
+
 
 class SquaredError(Loss):
     """Half the squared error, solved in closed form with every row held out in turn."""
 
     caution = 1.0
+    hopeless = 1.1
 
     @property
     def curvature(self) -> float:
@@ -107,6 +119,7 @@ class CrossEntropy(Loss):
     """Cross-entropy of the softmax of ``outputs / temperature``, in five folds."""
 
     caution = 0.5
+    hopeless = 1.02  # every step costs more than the last
 
     def __init__(
         self,
@@ -117,12 +130,20 @@ class CrossEntropy(Loss):
         backend: Backend,
         *,
         logits: bool,
+        keep_labels: bool = False,
     ) -> None:
         n = targets.shape[1]
         self.temperature = (
             1.0 if logits else fit_temperature(outputs[:, :n], targets, weights[:n])
         )
         super().__init__(features, outputs, targets, weights, backend)
+        offsets = self.outputs / self.temperature
+        self._regression = SoftmaxRegression(
+            self.features, offsets, self.targets, backend
+        )
+        self._barrier = LabelBarrier(offsets, n, backend) if keep_labels else None
+        if keep_labels:
+            self.accuracy = 1e-3
         self._start = backend.zeros(1, outputs.shape[0], features.shape[1])
         # Deal the rows of each class to the folds in turn.
         by_class = np.lexsort(targets)
@@ -143,8 +164,8 @@ class CrossEntropy(Loss):
         return log_partition(logits, self.backend)[0, :] - fit
 
     def minimise(self, penalty: float) -> Array:
-        self._start = self._descend(self._start, self.weights[None, :], penalty, 1e-7)
-        return self._start[0, ...] @ self.rotation.T
+        self._start = self._settle(self._start, penalty, self.accuracy)
+        return self._coordinates(self._start)
 
     def path(self) -> Iterator[tuple[float, Array, Array]]:
         backend, n = self.backend, self.n_validation
@@ -152,26 +173,31 @@ class CrossEntropy(Loss):
         held_out = backend.asarray(np.arange(N_FOLDS + 1)[:, None] == self._folds)
         weights = self.weights * (1 - held_out)
         steps = backend.zeros(N_FOLDS + 1, *self._start.shape[1:])
-        for penalty in self.curvature * 10 ** np.arange(0, -8.1, -0.5):
-            steps = self._descend(steps, weights, float(penalty), 1e-2)
+        for penalty in map(float, self.curvature * 10 ** np.arange(0, -8.1, -0.5)):
+            steps = self._regression.minimise(
+                steps, weights, penalty * self.temperature**2, PATH_TOLERANCE
+            )
             changes = (steps @ self.features[:n, :].T) * held_out[:, None, :n]
-            outputs = self.outputs[:, :n] + backend.xp.sum(changes, axis=0)
-            yield float(penalty), steps[-1, ...] @ self.rotation.T, outputs
+            change = self.temperature * backend.xp.sum(changes, axis=0)
+            yield penalty, self._coordinates(steps), self.outputs[:, :n] + change
 
-    def _descend(
-        self, start: Array, weights: Array, penalty: float, tolerance: float
-    ) -> Array:
-        scale = self.temperature
-        return scale * minimise_cross_entropy(
-            start / scale,
-            self.features,
-            self.outputs / scale,
-            self.targets,
-            weights,
-            penalty * scale**2,
-            tolerance,
-            self.backend,
-        )
+    def constrain(self, penalty: float, coordinates: Array) -> Array:
+        start = (coordinates @ self.rotation)[None, ...] / self.temperature
+        return self._coordinates(self._settle(start, penalty, PATH_TOLERANCE))
+
+    def _settle(self, point: Array, penalty: float, tolerance: float) -> Array:
+        """Minimise on every row, until the barrier, if there is one, holds."""
+        weights, barrier = self.weights[None, :], self._barrier
+        for _ in range(MAX_ROUNDS):
+            point = self._regression.minimise(
+                point, weights, penalty * self.temperature**2, tolerance, barrier
+            )
+            if barrier is None or barrier.tighten(self._regression.logits(point)):
+                break
+        return point
+
+    def _coordinates(self, points: Array) -> Array:
+        return self.temperature * points[-1, ...] @ self.rotation.T
 
 
 def fit_temperature(

@@ -2,92 +2,136 @@
 
 from collections.abc import Callable
 
+from skboost._llboost.barrier import LabelBarrier
 from skboost._llboost.device import Array, Backend
 from skboost._llboost.metrics import log_partition
 
 MAX_NEWTON_STEPS = 200
 MAX_CONJUGATE_STEPS = 200
 MAX_HALVINGS = 50
+SINGLE_PRECISION_ENTRIES = 2**18
 
 
-def minimise_cross_entropy(
-    start: Array,
-    features: Array,
-    offsets: Array,
-    targets: Array,
-    weights: Array,
-    penalty: float,
-    tolerance: float,
-    backend: Backend,
-) -> Array:
-    """Minimise the cross-entropy of ``offsets + A @ features.T``, plus a ridge penalty.
+class SoftmaxRegression:
+    """The cross-entropy of ``offsets + A @ features.T``, plus a ridge penalty on A.
 
-    Parameters
-    ----------
-    start : array of shape (n_problems, n_outputs, n_directions)
-        Where each problem's ``A`` starts.
-    features : array of shape (n_rows, n_directions)
-        Shared by the problems. Orthogonal columns converge fastest.
-    offsets, targets : array of shape (n_outputs, n_rows)
-        The logits at ``A = 0``, and the probabilities to match.
-    weights : array of shape (n_problems, n_rows)
-        The problems differ only in these.
-    penalty : float
-        The coefficient of ``|A|^2 / 2``.
-    tolerance : float
-        The relative error of ``A`` at which to stop, as the next step estimates it.
-    backend : Backend
-        Where the arrays live.
+    ``features`` has the shape (n_rows, n_directions), and orthogonal columns converge
+    fastest. ``offsets`` and the probabilities to match, ``targets``, have the shape
+    (n_outputs, n_rows).
     """
-    xp, weights = backend.xp, weights[:, None, :]
-    squares = features**2
 
-    def times(batch: Array, matrix: Array) -> Array:
-        # One large product is faster than a stack of small ones.
-        flat = xp.reshape(batch, (-1, batch.shape[2])) @ matrix
-        return xp.reshape(flat, (*batch.shape[:2], -1))
-
-    def evaluate(point: Array, logits: Array) -> tuple[Array, Array]:
-        partition = log_partition(logits, backend)
-        losses = partition - xp.sum(targets * logits, axis=1, keepdims=True)
-        value = _dot(weights, losses, backend) + penalty / 2 * _dot(
-            point, point, backend
+    def __init__(
+        self, features: Array, offsets: Array, targets: Array, backend: Backend
+    ) -> None:
+        self.features, self.offsets, self.targets = features, offsets, targets
+        self.backend, xp = backend, backend.xp
+        # Curvature only steers the steps, so on a large problem float32 will do.
+        large = features.shape[0] * features.shape[1] > SINGLE_PRECISION_ENTRIES
+        self._unit = float(xp.linalg.vector_norm(features[:, -1])) or 1.0
+        self._rough = xp.astype(
+            features / self._unit, xp.float32 if large else xp.float64
         )
-        return value, xp.exp(logits - partition)
+        self._squares = self._rough**2
 
-    def hessian_times(direction: Array) -> Array:
-        change = probabilities * times(direction, features.T)
-        change = change - probabilities * xp.sum(change, axis=1, keepdims=True)
-        return times(weights * change, features) + penalty * direction
+    def logits(self, points: Array) -> Array:
+        """Return the logits for a batch of A: (n_problems, n_outputs, n_rows)."""
+        return self.offsets + self._times(points, self.features.T)
 
-    point, logits = start, offsets + times(start, features.T)
-    value, probabilities = evaluate(point, logits)
-    for _ in range(MAX_NEWTON_STEPS):
-        descent = times(weights * (targets - probabilities), features) - penalty * point
-        # One diagonal for all classes keeps every step's sum over the classes at 0.
-        spread = xp.mean(probabilities * (1 - probabilities), axis=1, keepdims=True)
-        diagonal = times(weights * spread, squares) + penalty
-        size = penalty**2 * _dot(point, point / diagonal, backend)
-        if bool(
-            xp.all(_dot(descent, descent / diagonal, backend) <= tolerance**2 * size)
-        ):
-            break
-        step = _conjugate_gradients(hessian_times, descent, diagonal, backend)
-        shift, slope = times(step, features.T), _dot(step, descent, backend)
-        length = xp.ones_like(value)
-        rounding = 1e-15 * (value + _dot(weights, 1 + xp.abs(logits), backend))
-        for _ in range(MAX_HALVINGS):
-            new_value, probabilities = evaluate(
-                point + length * step, logits + length * shift
+    def minimise(
+        self,
+        start: Array,
+        weights: Array,
+        penalty: float,
+        tolerance: float,
+        barrier: LabelBarrier | None = None,
+    ) -> Array:
+        """Solve one problem per row of ``weights``, to about that relative error."""
+        backend, xp, weights = self.backend, self.backend.xp, weights[:, None, :]
+
+        def evaluate(point: Array, logits: Array) -> tuple[Array, Array, Array]:
+            partition = log_partition(logits, backend)
+            losses = partition - xp.sum(self.targets * logits, axis=1, keepdims=True)
+            value = _dot(weights, losses, backend) + penalty / 2 * _dot(
+                point, point, backend
             )
-            enough = new_value <= value - 1e-4 * length * slope + rounding
-            if bool(xp.all(enough)):
+            pressure = None
+            if barrier:
+                pressure = barrier.pressure(logits)
+                value += _dot(weights, pressure**2, backend) / (2 * barrier.stiffness)
+            return value, xp.exp(logits - partition), pressure
+
+        point, logits = start, self.logits(start)
+        value, probabilities, pressure = evaluate(point, logits)
+        for _ in range(MAX_NEWTON_STEPS):
+            pull = self.targets - probabilities
+            pull = pull + barrier.force(pressure) if barrier else pull
+            descent = self._times(weights * pull, self.features) - penalty * point
+            hessian_times, diagonal = self._curvature(
+                probabilities, weights, penalty, barrier, pressure
+            )
+            error = _dot(descent, descent / diagonal, backend)
+            size = penalty**2 * _dot(point, point / diagonal, backend)
+            if bool(xp.all(error <= tolerance**2 * size)):
                 break
-            length = xp.where(enough, length, length / 2)
-        point, logits, value = point + length * step, logits + length * shift, new_value
-        if bool(xp.all(slope <= rounding)):
-            break  # float64 cannot tell a better point from this one
-    return point
+            step = _conjugate_gradients(hessian_times, descent, diagonal, backend)
+            shift, slope = (
+                self._times(step, self.features.T),
+                _dot(step, descent, backend),
+            )
+            length = xp.ones_like(value)
+            rounding = 1e-15 * (value + _dot(weights, 1 + xp.abs(logits), backend))
+            for _ in range(MAX_HALVINGS):
+                trial = point + length * step, logits + length * shift
+                new_value, probabilities, pressure = evaluate(*trial)
+                enough = new_value <= value - 1e-4 * length * slope + rounding
+                if bool(xp.all(enough)):
+                    break
+                length = xp.where(enough, length, length / 2)
+            (point, logits), value = trial, new_value
+            if bool(xp.all(slope <= rounding)):
+                break  # float64 cannot tell a better point from this one
+        return point
+
+    def _curvature(
+        self,
+        probabilities: Array,
+        weights: Array,
+        penalty: float,
+        barrier: LabelBarrier | None,
+        pressure: Array,
+    ) -> tuple[Callable[[Array], Array], Array]:
+        """Return the product with the Hessian, and a diagonal that resembles it."""
+        xp, rough = self.backend.xp, self._rough
+        heaviest = float(xp.max(weights))
+        scale = self._unit**2 * heaviest
+        weights = xp.astype(weights / heaviest, rough.dtype)
+        probabilities = xp.astype(probabilities, rough.dtype)
+        spread = probabilities * (1 - probabilities)
+        if barrier:
+            stiffness = barrier.stiffness * xp.astype(pressure > 0, xp.float64)
+
+        def hessian_times(direction: Array) -> Array:
+            size = xp.sqrt(_dot(direction, direction, self.backend)) + 1e-300
+            shift = self._times(xp.astype(direction / size, rough.dtype), rough.T)
+            change = probabilities * shift
+            change -= probabilities * xp.sum(change, axis=1, keepdims=True)
+            if barrier:
+                push = barrier.force(stiffness * barrier.margins(shift))
+                change += xp.astype(push, rough.dtype)
+            return (
+                scale * size * self._times(weights * change, rough)
+                + penalty * direction
+            )
+
+        # One diagonal for all classes keeps every step's sum over the classes at 0.
+        spread = weights * xp.mean(spread, axis=1, keepdims=True)
+        diagonal = xp.astype(self._times(spread, self._squares), xp.float64)
+        return hessian_times, scale * diagonal + penalty
+
+    def _times(self, batch: Array, matrix: Array) -> Array:
+        # One large product is faster than a stack of small ones.
+        flat = self.backend.xp.reshape(batch, (-1, batch.shape[2])) @ matrix
+        return self.backend.xp.reshape(flat, (*batch.shape[:2], -1))
 
 
 def _conjugate_gradients(

@@ -9,13 +9,21 @@ from skboost._llboost.search_space import SearchSpace
 
 
 @dataclass(frozen=True)
+class Protected:
+    """Protected rows that a perturbation can move: their outputs, and their weights."""
+
+    outputs: HostArray
+    weights: HostArray
+
+
+@dataclass(frozen=True)
 class Problem:
     """Validation rows in the coordinates of a search space.
 
     Attributes
     ----------
     space : SearchSpace
-        Its features are the validation rows', then any charged protected rows'.
+        Its features are the validation rows', then those of any ``protected``.
     outputs : ndarray of shape (n_outputs, n_rows)
         The head's outputs on the validation rows.
     targets : ndarray of shape (n_outputs, n_rows)
@@ -24,6 +32,9 @@ class Problem:
         Positive weights.
     groups : ndarray of shape (n_rows,)
         Counts up from 0, and is shared by rows with the same features.
+    protected : Protected or None
+        The convex solver charges for their drift, and the random one keeps their
+        labels. None if neither is needed.
     metric : callable or None
         The scorer in batched form, if it has one.
     score_outputs : callable
@@ -41,6 +52,7 @@ class Problem:
     targets: HostArray
     weights: HostArray
     groups: HostArray
+    protected: Protected | None
     metric: Metric | None
     score_outputs: Callable[[Array], float]
     score_perturbation: Callable[[Array], float]

@@ -9,6 +9,7 @@ import numpy as np
 
 from skboost._llboost.accuracy_search import search_accuracy
 from skboost._llboost.device import Array, block_slices
+from skboost._llboost.flips import LiveRows
 from skboost._llboost.metrics import Accuracy, Metric, Quadratic
 from skboost._llboost.problem import Problem, Solution
 from skboost._llboost.sphere import Candidate, reveal
@@ -45,7 +46,9 @@ def solve_random(
         if leader() == gamma:
             walk(0.5, MAX_HALVINGS)
     radii = sorted(rounds)
-    table = {"gamma": radii, "validation_score": [rounds[r][0] for r in radii]}
+    # A round has no score if every candidate flipped a protected row.
+    scores = [score if (score := rounds[r][0]) > -math.inf else math.nan for r in radii]
+    table = {"gamma": radii, "validation_score": scores}
     return Solution(leader(), rounds[leader()][1](), table)
 
 
@@ -83,6 +86,7 @@ def _search_in_blocks(
         matrix = xp.astype(gamma * xp.take(space.features, first, axis=0).T, xp.float32)
         groups = backend.asarray(problem.groups, "int64")
 
+    guard = _guard(problem, gamma)
     width = space.size if isinstance(metric, Quadratic) else outputs.shape[1]
     best = Candidate(-math.inf, backend.zeros(n_outputs, space.size), 0.0)
     for block in block_slices(n_candidates, 8 * n_outputs * width):
@@ -101,6 +105,9 @@ def _search_in_blocks(
             scores = metric.summarise(constant + unit * change)
         else:
             scores = metric(outputs + xp.take(images, groups, axis=2))
+        if guard is not None:
+            allowed = backend.asarray(guard.gains(points, -0.5) == 0, "bool")
+            scores = xp.where(allowed, scores, xp.full_like(scores, -math.inf))
         top = int(xp.argmax(scores))
         if float(scores[top]) > best.score:
             coordinates = gamma * xp.astype(points[top, ...], xp.float64)
@@ -116,7 +123,14 @@ def _search_one_by_one(problem: Problem, gamma: float, n_candidates: int) -> Rou
     backend, xp, space = problem.backend, problem.backend.xp, problem.space
     n_outputs = problem.outputs.shape[0]
     n_dimensions = n_outputs * space.n_features
-    best_score, best = -math.inf, None
+    best_score, best, guard = -math.inf, None, _guard(problem, gamma)
+
+    def allowed(perturbation: Array) -> bool:
+        if guard is None:
+            return True
+        point = xp.astype(space.basis.coordinates(perturbation) / gamma, xp.float32)
+        return bool(guard.gains(point[None, ...], -0.5)[0] == 0)
+
     for block in block_slices(n_candidates, 8 * n_dimensions):
         ones = backend.zeros(block.stop - block.start, dtype="float32") + 1
         points, _ = reveal(ones, n_dimensions, n_dimensions, backend)
@@ -125,10 +139,18 @@ def _search_one_by_one(problem: Problem, gamma: float, n_candidates: int) -> Rou
         for start in range(0, points.shape[0], n_outputs):
             perturbation = points[start : start + n_outputs, :]
             score = problem.score_perturbation(perturbation)
-            if score > best_score:
+            if score > best_score and allowed(perturbation):
                 best_score, best = score, xp.asarray(perturbation, copy=True)
             problem.progress(1)
     return best_score, lambda: best
+
+
+def _guard(problem: Problem, gamma: float) -> LiveRows | None:
+    """Return rows whose gain is 0 unless a protected label flips, if any can."""
+    if problem.protected is None:
+        return None
+    nothing = np.zeros(len(problem.groups), dtype=int)
+    return LiveRows(problem, gamma, nothing, nothing)
 
 
 def _lift(problem: Problem, winner: Candidate) -> Array:

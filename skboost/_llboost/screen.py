@@ -17,6 +17,7 @@ from skboost._llboost.search_space import standard_rotation
 from skboost._llboost.sphere import reveal, scale_to_sphere
 
 MAX_MARGINS = 4096
+SHORTEST_STAGE = 16
 # Unit margins add no coordinate for a squared length below this...
 NEGLIGIBLE_ENERGY = 1e-7
 # ...so near misses, in standard deviations, are resolved in the candidate's favour.
@@ -46,7 +47,7 @@ class Screen:
 
     Row i flips if ``contrasts[:, i] @ point @ features[i] > thresholds[i]``, where
     that linear form has unit length, and the score then changes by ``stakes[i]``.
-    Rows with a positive stake come first.
+    Rows with a positive stake come first, or after one short stage of others.
     """
 
     def __init__(
@@ -61,8 +62,8 @@ class Screen:
         self.backend, self.n_dimensions = backend, n_dimensions
         self.total_gain = float(stakes[stakes > 0].sum())
         # No bound is any use unless some rows that can be lost are among the margins.
-        self.n_wrong = int(np.sum(stakes > 0))
-        usable = self.n_wrong < MAX_MARGINS * 2 / 3
+        self.last_gain = int(np.flatnonzero(stakes > 0)[-1]) + 1
+        usable = self.last_gain < MAX_MARGINS * 2 / 3
         self.n_margins = min(len(stakes), MAX_MARGINS) if usable else 0
         self.features = features[: self.n_margins, :]
         self.contrasts = backend.asarray(contrasts[:, : self.n_margins])
@@ -126,8 +127,14 @@ class Screen:
             if start == self.n_margins:
                 return None
             # Few candidates fail before the wrong rows end, and many soon after.
-            ahead = self.n_wrong - start
-            size = min(ahead, 256) if ahead > 0 else max(16, start // 6, -ahead // 2)
+            ahead = self.last_gain - start
+            size = (
+                min(ahead, 256)
+                if ahead > 0
+                else max(SHORTEST_STAGE, start // 6, -ahead // 2)
+            )
+            if start == 0 and self.stakes[0] < 0:
+                size = SHORTEST_STAGE
             self._add_stage(slice(start, min(start + size, self.n_margins)))
         return self.stages[index]
 

@@ -69,6 +69,13 @@ def count_directions(spectrum: HostArray, rank: float | None) -> int:
     return int(np.searchsorted(energy, rank * energy[-1])) + 1
 
 
+def empty_subspace(rows: Rows) -> Subspace:
+    """Return the subspace that holds no direction of ``rows``."""
+    return Subspace(
+        Basis(rows.backend.zeros(rows.shape[1], 0)), np.zeros(0), exact=False
+    )
+
+
 def find_subspace(rows: Rows, rank: float | None) -> Subspace:
     """Factorise ``rows`` by their Gram matrix where that is accurate, else by QR."""
     backend, xp = rows.backend, rows.backend.xp

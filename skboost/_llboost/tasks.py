@@ -58,7 +58,7 @@ class Regression:
         """Return the loss's targets, of shape (n_outputs, n_rows)."""
         return encoded.T
 
-    def loss(self, head: AffineHead) -> LossFactory:
+    def loss(self, head: AffineHead, keep_labels: bool) -> LossFactory:
         """Return the convex solver's loss."""
         return SquaredError
 
@@ -118,9 +118,9 @@ class Classification:
         """Return the loss's targets, of shape (n_outputs, n_rows)."""
         return one_hot(encoded, len(head.coef))
 
-    def loss(self, head: AffineHead) -> LossFactory:
+    def loss(self, head: AffineHead, keep_labels: bool) -> LossFactory:
         """Return the convex solver's loss."""
-        return partial(CrossEntropy, logits=head.gives_logits)
+        return partial(CrossEntropy, logits=head.gives_logits, keep_labels=keep_labels)
 
     def metric(
         self,

@@ -19,6 +19,10 @@ from skboost._llboost.losses import CrossEntropy, SquaredError, fit_temperature
 from skboost._llboost.metrics import one_hot
 
 
+def outputs_only(head):
+    return {} if isinstance(head, Ridge) else {"preserve": "outputs"}
+
+
 def logits(scores):
     return np.hstack([0 * scores, scores]) if scores.shape[1] == 1 else scores
 
@@ -56,7 +60,15 @@ def test_the_optimum_matches_slsqp(kind, n_val, rank, gamma):
     )
     weights = {"sample_weight": weight, "sample_weight_val": weight_val}
     scoring = None if regression else "neg_log_loss"
-    model = boost(head, data, weights, gamma=gamma, rank=rank, scoring=scoring)
+    model = boost(
+        head,
+        data,
+        weights,
+        gamma=gamma,
+        rank=rank,
+        scoring=scoring,
+        **outputs_only(head),
+    )
 
     assert objective(model.perturbation_) / start == pytest.approx(
         reference.fun, abs=1e-6
@@ -76,7 +88,13 @@ def test_with_nothing_held_it_is_the_refit_on_both_sets(kind):
         kind_of_head(fit_intercept=False, tol=1e-12, max_iter=1000).fit(*rows)
         for rows in ((data.X, data.y), both)
     )
-    model = boost(head, data, rank=0, gamma=np.linalg.norm(refit.coef_ - head.coef_))
+    model = boost(
+        head,
+        data,
+        rank=0,
+        gamma=np.linalg.norm(refit.coef_ - head.coef_),
+        **outputs_only(head),
+    )
     assert_allclose(model.coef_, refit.coef_, atol=1e-5)
 
 

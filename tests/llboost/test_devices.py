@@ -13,7 +13,7 @@ from problems import KINDS, SOLVERS, boost, fit_head, make_data, outputs
 from scipy import sparse, stats
 from test_scoring import BATCHED
 
-from skboost._llboost import boosting, device, subspace
+from skboost._llboost import boosting, device, newton, subspace
 
 
 class StrictBackend(device.Backend):
@@ -41,6 +41,7 @@ LAYOUTS = {
     "wide": ({"n_val": 25}, np.asarray, None),
     "many validation rows": ({}, np.asarray, None),
     "tall, truncated": ({"n_train": 100}, np.asarray, 10),
+    "tall": ({"n_train": 100}, np.asarray, 0),
     "sparse": ({"n_val": 25}, sparse.csr_array, None),
     "collinear": ({"n_train": 25}, collinear, None),
     "collinear sparse": (
@@ -50,6 +51,8 @@ LAYOUTS = {
     ),
 }
 CASES = [
+    ("multiclass", "tall", "f1_macro", 1.0),
+    ("multiclass", "tall", custom, 1.0),
     *((kind, layout, None, "auto") for kind in KINDS for layout in LAYOUTS),
     *((kind, "wide", name, 1.0) for kind, name in [*BATCHED, ("binary", custom)]),
 ]
@@ -67,6 +70,7 @@ def fit_case(kind, layout, scoring, gamma, **parameters):
 @pytest.mark.parametrize("case", CASES, ids=str)
 def test_strict_device_matches_numpy(case, solver, monkeypatch):
     monkeypatch.setattr(subspace, "DENSE_ENTRIES", 10)
+    monkeypatch.setattr(newton, "SINGLE_PRECISION_ENTRIES", 6000)
     expected = fit_case(*case, solver=solver, n_candidates=50)[0]
     monkeypatch.setattr(boosting, "open_backend", open_strict)
     model = fit_case(*case, solver=solver, n_candidates=50)[0]

@@ -86,6 +86,8 @@ def test_protected_outputs_are_unchanged(
     gamma = float(np.linalg.norm(coef))
 
     model = booster_for(head, solver=solver, gamma=gamma, protect=protected)
+    if classify:
+        model.set_params(preserve="outputs")
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Nothing is left")
         model.fit(
@@ -138,7 +140,15 @@ def test_rank_holds_the_leading_directions(rank, n_train, solver):
         lambda X: X * np.linspace(1, 2, 50)
     )
     head = fit_head(data)
-    model = boost(head, data, rank=rank, solver=solver, gamma=3.0, n_candidates=3000)
+    model = boost(
+        head,
+        data,
+        rank=rank,
+        solver=solver,
+        gamma=3.0,
+        n_candidates=3000,
+        preserve="outputs",
+    )
 
     _, values, directions = np.linalg.svd(with_ones(data.X))
     share = np.cumsum(values**2) / np.sum(values**2)

@@ -57,6 +57,8 @@ def test_winners_follow_the_law_of_the_plain_loop(
     weights, X, X_val = weights_of(head), with_ones(data.X), with_ones(data.X_val)
     rng = np.random.default_rng(0)
     settings = {"solver": "random", "gamma": gamma, "rank": rank, "scoring": scoring}
+    if data.y.dtype.kind != "f":
+        settings["preserve"] = "outputs"
 
     def score(weights):
         return measure(X_val @ weights.T, data.y_val)

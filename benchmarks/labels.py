@@ -1,0 +1,91 @@
+"""preserve="labels" beside a refit, where rows outnumber features.
+
+Usage: python benchmarks/labels.py [N_SEEDS for each of the three sizes]
+"""
+
+import sys
+import time
+
+import numpy as np
+from fashion import load_features
+from report import mean_and_spread, print_header, print_row
+from sklearn.base import clone
+from sklearn.frozen import FrozenEstimator
+from sklearn.linear_model import LogisticRegression
+from tables import split
+from threadpoolctl import threadpool_limits
+
+from skboost import LLBoostClassifier
+
+SIZES = [(1000, 1000), (5000, 2000), (50_000, 5000)]
+
+
+def measure(X, y, sizes, seed):
+    """Yield each method's gains, flips, spoilt test rows, time, and the baseline."""
+    train, val, test = split(X, y, *sizes, seed)
+    head = LogisticRegression(max_iter=5000).fit(*train)
+    was_right = head.predict(test[0]) == test[1]
+    for model, rows in (
+        (LLBoostClassifier(FrozenEstimator(head), protect=train[0]), val),
+        (
+            LLBoostClassifier(
+                FrozenEstimator(head),
+                protect=train[0],
+                solver="random",
+                random_state=seed,
+            ),
+            val,
+        ),
+        (clone(head), list(map(np.concatenate, zip(train, val, strict=True)))),
+    ):
+        start = time.perf_counter()
+        model.fit(*rows)
+        elapsed = time.perf_counter() - start
+        yield (
+            *(100 * (model.score(*part) - head.score(*part)) for part in (val, test)),
+            np.sum(model.predict(train[0]) != head.predict(train[0])),
+            100 * np.mean(was_right & (model.predict(test[0]) != test[1])),
+            elapsed,
+            100 * was_right.mean(),
+        )
+
+
+if __name__ == "__main__":
+    parts = (
+        load_features("resnet-18", "train", 50_000),
+        load_features("resnet-18", "t10k"),
+    )
+    X, y = map(np.concatenate, zip(*parts, strict=True))
+    print_header(
+        "rows",
+        "method",
+        "validation",
+        "test",
+        "flips",
+        "right, now wrong, %",
+        "seconds",
+    )
+    with threadpool_limits(1):  # LogisticRegression is faster so, on few cores
+        for sizes, n_seeds in zip(
+            SIZES, map(int, sys.argv[1:] or (10, 5, 3)), strict=False
+        ):
+            runs = np.array(
+                [list(measure(X, y, sizes, seed)) for seed in range(n_seeds)]
+            )
+            label = (
+                "{:,} + {:,}".format(*sizes)
+                + f", {n_seeds} splits; head {runs[:, 0, -1].mean():.1f}%"
+            )
+            for name, run in zip(
+                ("convex", "random", "refit"), runs.transpose(1, 2, 0), strict=True
+            ):
+                gains = (mean_and_spread(gain, "+.2f") for gain in run[:2])
+                print_row(
+                    label,
+                    name,
+                    *gains,
+                    f"{run[2].mean():.0f}",
+                    f"{run[3].mean():.2f}",
+                    f"{run[4].mean():.1f}",
+                )
+                label = ""

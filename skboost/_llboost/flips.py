@@ -1,0 +1,115 @@
+"""The rows whose class a random candidate might change, and what each is worth."""
+
+import math
+
+import numpy as np
+from scipy.special import ndtri
+
+from skboost._llboost.device import BLOCK_ENTRIES, Array, HostArray, block_slices
+from skboost._llboost.metrics import predicted_labels
+from skboost._llboost.problem import Problem
+from skboost._llboost.screen import SHORTEST_STAGE, Screen
+
+# A row is dropped if a candidate moves its decisive margin past 0 less often than this.
+NEGLIGIBLE_FLIP_PROBABILITY = 1e-6
+ROWS_PER_BLOCK = 512
+
+
+class LiveRows:
+    """Scores points of the unit sphere, scaled by ``gamma``, on the rows they can flip.
+
+    Validation row i earns ``credit[i]`` if its class is ``labels[i]``. A protected row
+    that has to keep its label costs more, if it flips, than all of them can earn.
+    """
+
+    def __init__(
+        self, problem: Problem, gamma: float, labels: HostArray, credit: HostArray
+    ) -> None:
+        self.backend = backend = problem.backend
+        xp, space, outputs = backend.xp, problem.space, problem.outputs
+        n_validation, n_outputs = len(labels), len(outputs)
+        if problem.protected is not None:
+            own = predicted_labels(backend.asarray(problem.protected.outputs), backend)
+            outputs = np.hstack([outputs, problem.protected.outputs])
+            labels = np.r_[labels, backend.to_host(own)]
+            credit = np.r_[credit, np.full(own.shape[0], 2 * credit.sum() or 1.0)]
+        margins, contrasts, right = _decisive_margins(outputs, labels)
+        self.baseline = float(credit[:n_validation] @ right[:n_validation])
+
+        # A margin moves by reach * (a coordinate on the unit sphere), and that
+        # coordinate has lighter tails than a Gaussian of variance 1 / n_dimensions.
+        self._n_dimensions = n_outputs * space.n_features
+        lengths = np.sqrt(backend.to_host(xp.vecdot(space.features, space.features)))
+        reach = gamma * lengths * math.sqrt(min(2, n_outputs))
+        limit = -ndtri(NEGLIGIBLE_FLIP_PROBABILITY) / math.sqrt(self._n_dimensions)
+        live = np.flatnonzero((np.abs(margins) < min(1, limit) * reach) & (credit > 0))
+        live = live[np.argsort(np.abs(margins[live]) / reach[live], kind="stable")]
+        # The most fragile protected rows come first, since one flip rejects. Then the
+        # wrong rows, since they bound the gain, and then the most fragile of the rest.
+        turn = right[live] * 1
+        turn[np.flatnonzero(live >= n_validation)[:SHORTEST_STAGE]] = -1
+        live = live[np.argsort(turn, kind="stable")]
+
+        self._stakes = np.where(right, -credit, credit)[live]
+        self.on_offer = float(self._stakes[self._stakes > 0].sum())
+        self._reach, self._margins = reach[live], np.abs(margins[live])
+        self._contrasts = contrasts[:, live] * np.where(right[live], -1, 1)
+        self._features = gamma * xp.take(
+            space.features, backend.asarray(live, "int64"), axis=0
+        )
+        self._rough = xp.astype(self._features, xp.float32)
+        outputs = outputs[:, live]
+        if n_outputs > 1:
+            outputs = outputs - outputs.max(axis=0)  # keeps margins exact in float32
+        self._outputs = backend.asarray(outputs, "float32")
+        self._labels = backend.asarray(labels[live], "int64")
+        self._credit = backend.asarray(credit[live])
+
+    def screen(self) -> Screen:
+        """Return the screen that bounds the gains on these rows."""
+        return Screen(
+            self._features / self.backend.asarray(self._reach[:, None]),
+            self._contrasts,
+            self._margins / self._reach,
+            self._stakes,
+            self._n_dimensions,
+            self.backend,
+        )
+
+    def gains(self, points: Array, floor: float) -> Array:
+        """Return each candidate's gain, or -inf once it cannot pass ``floor``."""
+        backend, xp = self.backend, self.backend.xp
+        size, n_outputs, n_directions = points.shape
+        # Start from every live row being right, and pay for each one that is not.
+        bounds, alive = np.full(size, self.on_offer), np.arange(size)
+        for rows in block_slices(
+            self._labels.shape[0], BLOCK_ENTRIES // ROWS_PER_BLOCK
+        ):
+            changes = xp.reshape(points, (-1, n_directions)) @ self._rough[rows, :].T
+            outputs = xp.reshape(changes, (len(alive), n_outputs, -1))
+            outputs += self._outputs[:, rows]
+            wrong = predicted_labels(outputs, backend) != self._labels[rows]
+            bounds[alive] -= backend.to_host(
+                xp.astype(wrong, xp.float64) @ self._credit[rows]
+            )
+            keep = np.flatnonzero(bounds[alive] > floor)
+            alive = alive[keep]
+            if not len(alive):
+                break
+            points = xp.take(points, backend.asarray(keep, "int64"), axis=0)
+        return np.where(bounds > floor, bounds, -np.inf)
+
+
+def _decisive_margins(outputs: Array, labels: Array) -> tuple[Array, Array, Array]:
+    """Return each row's margin over its strongest rival, its contrast, and if it wins.
+
+    The contrast maps a change of the row's outputs to the change of that margin.
+    """
+    rows, single = np.arange(len(labels)), len(outputs) == 1
+    logits = np.vstack([np.zeros_like(outputs), outputs]) if single else outputs.copy()
+    right, own = logits.argmax(axis=0) == labels, logits[labels, rows]
+    logits[labels, rows] = -np.inf
+    rivals = logits.argmax(axis=0)
+    contrasts = np.zeros(logits.shape, dtype=np.int8)
+    contrasts[labels, rows], contrasts[rivals, rows] = 1, -1
+    return own - logits[rivals, rows], contrasts[int(single) :], right
