@@ -41,17 +41,20 @@ def star_epochs():
     print_header(
         "d", "star epoch / a member's epoch", "star epoch / plain skorch epoch"
     )
-    net = table_net(13, 3)
-    for d in (2, 5, 10, 20):
+    net = table_net(13, 2)
+    for d in (2, 5, 20):
         ratios = []
-        for seed in range(7):
+        for seed in range(11):
             history = star(net, seed, n_members=d).fit(*TABLE).history_
             member, last = (
                 np.median([e["dur"] for e in part])
-                for part in (history[-6:-3], history[-3:])
+                for part in (history[-4:-2], history[-2:])
             )
             ratios.append(
-                [last / member, last / np.median(net.fit(*TABLE).history[:, "dur"])]
+                [
+                    last / member,
+                    last / np.median(clone(net).fit(*TABLE).history[:, "dur"]),
+                ]
             )
         print_row(d, *(f"{ratio:.2f}" for ratio in np.median(ratios, axis=0)))
 

@@ -2,6 +2,7 @@
 
 import copy
 import warnings
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, ClassVar, Self
 
@@ -263,6 +264,8 @@ class BaseLLBoost(MetaEstimatorMixin, BaseEstimator):
 
         ``raw`` rows go to a Pipeline or a net, which alone knows what it can take.
         """
+        if raw and isinstance(X, Mapping):  # a net's named inputs have no columns
+            return X
         X = to_host(X)
         table = hasattr(X, "columns")
         if not (raw or table):

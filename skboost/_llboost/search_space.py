@@ -63,7 +63,11 @@ def _reduce_by_columns(rows: Rows, subspace: Subspace) -> tuple[Basis, Array]:
     start = _fixed_gaussian((n_features - subspace.basis.size, n_features), backend)
     complement = _orthonormalise(subspace.remove_from(start).T, backend)
     features = rows.dot(complement)
-    _, felt = _significant_eigenpairs(features.T @ features, rows, cancels=False)
+    # If some of the rows feel every direction, as is usual, then all of them do.
+    for part in (features[: min(4 * features.shape[1], rows.shape[0]), :], features):
+        _, felt = _significant_eigenpairs(part.T @ part, rows, cancels=False)
+        if felt.shape[1] == complement.shape[1]:
+            break
     if felt.shape[1] < complement.shape[1]:
         felt = felt @ standard_rotation(felt, backend)
         complement, features = complement @ felt, features @ felt

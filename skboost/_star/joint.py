@@ -2,7 +2,6 @@
 
 import numpy as np
 import torch
-from scipy.special import softmax
 from torch import Tensor
 
 from skboost._star.hull import Array
@@ -36,7 +35,9 @@ class Mixture:
             # stop plain SGD.
             share = max(float(self.weights[-1]), 1e-6)
             own.register_hook(lambda gradient: gradient / share)
-        both = torch.cat([self.frozen[rows], own[:, :, None]], dim=2)
+        both = torch.cat(
+            [self.frozen.index_select(0, rows.to(own.device)), own[:, :, None]], dim=2
+        )
         if self.mix == "probabilities":
             return torch.logsumexp(both + self._leaf.log(), dim=2)
         mean = both @ self._leaf
@@ -56,5 +57,5 @@ class Mixture:
         mean = self._mean / (1 - 0.9**self._n_steps)
         spread = np.sqrt(self._square / (1 - 0.999**self._n_steps))
         self._logits -= min(rate, MAX_RATE) * mean / (spread + 1e-8)
-        self._logits = np.maximum(self._logits, self._logits.max() - 50)
-        self.weights = softmax(self._logits)
+        odds = np.exp(np.maximum(self._logits - self._logits.max(), -50))
+        self.weights = odds / odds.sum()

@@ -20,7 +20,7 @@ def first(output: Any) -> Tensor:
 
 def to_common(output: Tensor, form: str) -> Tensor:
     """Return values or log-probabilities, of shape (n_rows, n_outputs)."""
-    output = output.reshape(len(output), -1)
+    output = output if output.ndim == 2 else output.reshape(len(output), -1)
     if form == "values":
         return output
     if form == "probability":
@@ -43,7 +43,7 @@ def from_common(common: Tensor, form: str, like: Tensor) -> Tensor:
             common = common[:, 1] - common[:, 0]
         case "probability":
             common = common[:, 1].exp().clamp_max(1)
-    return common.reshape(like.shape)
+    return common if common.shape == like.shape else common.reshape(like.shape)
 
 
 def as_input(X: Array, dtype: torch.dtype) -> Tensor:

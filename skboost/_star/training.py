@@ -7,6 +7,7 @@ say which rows a batch holds.
 import copy
 import math
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
@@ -45,6 +46,8 @@ class Trainer:
     def __init__(self, job: Job, progress: Callable[[int], object]) -> None:
         self.job, self.progress = job, progress
         self.net = clone(job.net).initialize()
+        if type(self.net).__module__.startswith("skorch."):
+            self.net.train_step_single = self._train_step_single
         self.history: list[dict[str, Any]] = []
         self._mixture: Mixture | None = None
         self._batch: tuple[Tensor | None, Tensor] = None, torch.empty(0)
@@ -68,7 +71,9 @@ class Trainer:
             for group, peak in zip(groups, peaks if cosine else (), strict=False):
                 group["lr"] = peak * (1 + math.cos(math.pi * epoch / epochs)) / 2
 
-        with net.module_.register_forward_hook(self._redirect):
+        with ExitStack() as hooks:
+            if mixture or self._wiring.gives != self._wiring.expects:
+                hooks.enter_context(net.module_.register_forward_hook(self._redirect))
             try:
                 for epoch in range(epochs):
                     self._run_epoch(index, epoch, anneal)
@@ -129,6 +134,18 @@ class Trainer:
             self.history.append(record | {"epoch": epoch + 1})
             self.progress(1)
 
+    def _train_step_single(self, batch: tuple[Tensor, Tensor]) -> dict[str, Tensor]:
+        """Do skorch's step, without resetting every layer's mode for each batch."""
+        net, (X, y) = self.net, batch
+        if not net.module_.training:
+            for part in (net.module_, net.criterion_):
+                if isinstance(part, torch.nn.Module):
+                    part.train()
+        prediction = net.infer(X)
+        loss = net.get_loss(prediction, y, X=X, training=True)
+        loss.backward()
+        return {"loss": loss, "y_pred": prediction}
+
     def _batch_size(self, iterator: str) -> int:
         size = self.net.get_params_for(iterator).get("batch_size", self.net.batch_size)
         return len(self._X) if size == -1 else int(size)
@@ -170,6 +187,8 @@ class Trainer:
         module = copy.deepcopy(module).cpu().eval()
         kind = MemberRegressor if job.coding.classes is None else MemberClassifier
         batch_size = self._batch_size("iterator_valid")
+        if "batch_size" not in self.net.get_params_for("iterator_valid"):
+            batch_size *= 4  # without gradients, a batch needs far less memory
         return kind(
             module,
             job.coding,

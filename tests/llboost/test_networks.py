@@ -10,6 +10,7 @@ import torch
 import transformers
 from numpy.testing import assert_allclose, assert_array_equal
 from problems import KINDS, boost, make_data, outputs
+from sklearn.frozen import FrozenEstimator
 from sklearn.neural_network import MLPClassifier, MLPRegressor
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
@@ -268,6 +269,14 @@ def test_transformers_models_survive_a_save_and_reload(build, tmp_path):
     assert_allclose(run(reloaded, **old), run(model, **old), atol=1e-4)
     accuracy = np.mean((run(reloaded, **new).argmax(1) == labels[10:]).numpy())
     assert accuracy == booster.best_score_ > booster.baseline_score_
+
+
+def test_a_skorch_head_takes_named_inputs():
+    net = NeuralNetClassifier(ByName, criterion=nn.CrossEntropyLoss).initialize()
+    model = LLBoostClassifier(FrozenEstimator(net), protect={"input": X})
+    model.fit({"input": X_VAL}, Y_VAL)
+    assert model.score({"input": X_VAL}, Y_VAL) == model.best_score_ > 0.6
+    assert_array_equal(model.predict({"input": X}), net.predict({"input": X}))
 
 
 @pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
