@@ -8,11 +8,12 @@ TORCH ?= torch==2.13.0
 demo: .venv/demo.stamp
 	$(BIN)/python examples/quickstart.py
 
+# The tests' arrays are too small to gain from threads. PYTEST_FLAGS=--cov adds coverage.
 test: .venv/dev.stamp
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/pytest --cov
+	OMP_NUM_THREADS=1 $(BIN)/pytest $(PYTEST_FLAGS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -7,7 +7,7 @@ from numbers import Integral, Real
 from typing import Any, Self
 
 import numpy as np
-from sklearn.utils import _safe_indexing, check_array, indexable
+from sklearn.utils import check_array, indexable
 
 from skboost._llboost.device import HostArray, check_device, to_host
 
@@ -28,13 +28,19 @@ class Sample:
     def take(self, rows: HostArray) -> Self:
         """Return the given rows."""
         parts = indexable(self.X, self.y, self.weights)
-        return type(self)(*(p if p is None else _safe_indexing(p, rows) for p in parts))
+        return type(self)(*(p if p is None else _take(p, rows) for p in parts))
 
     def weighted_rows(self) -> Self:
         """Drop the rows of weight 0, which are as good as absent."""
         if self.weights is None or self.weights.all():
             return self
         return self.take(np.flatnonzero(self.weights))
+
+
+def _take(data: Any, rows: HostArray) -> Any:
+    if isinstance(data, list | tuple):
+        return [data[row] for row in rows]
+    return getattr(data, "iloc", data)[rows]
 
 
 def count_rows(X: Any) -> int:
