@@ -24,7 +24,8 @@ from star_rivals import TorchEnsemble
 
 D = 5
 BUDGETS = (5, 30)  # epochs a member
-ADVISED = "independent, uniform"
+# The advice for each budget. It was chosen on split 0, so the table starts at split 1.
+ADVISED = {5: "snapshot, learned", 30: "independent, learned"}
 
 
 def tables():
@@ -99,15 +100,17 @@ def run_split(seed):
 def report(errors):
     """Print MSE relative to one long run: geometric means of paired ratios."""
     frame = pd.DataFrame(errors, columns=["method", "table", "epochs", "mse", "seed"])
+    advised = frame[frame["method"] == frame["epochs"].map(ADVISED)]
+    frame = pd.concat([advised.assign(method="advised"), frame])
     wide = frame.pivot(
         index=["seed", "table", "epochs"], columns="method", values="mse"
     )
     ratios = wide.div(wide["one net, one cosine"], axis=0)
     names = frame["table"].unique()
     budgets = [f"{epochs} epochs" for epochs in BUDGETS]
-    print_header("method", *names, *budgets, "all", f"against {ADVISED}", "wins")
+    print_header("method", *names, *budgets, "all", "against advised", "beats advised")
     for method in frame["method"].unique():
-        ratio, versus = ratios[method], wide[method] / wide[ADVISED]
+        ratio, versus = ratios[method], wide[method] / wide["advised"]
         cells = [
             *ratio.groupby("table").agg(gmean)[names],
             *ratio.groupby("epochs").agg(gmean),
@@ -125,7 +128,7 @@ def report(errors):
 if __name__ == "__main__":
     torch.set_num_threads(1)
     errors = []
-    for seed in range(int(sys.argv[1])):
+    for seed in range(1, 1 + int(sys.argv[1])):
         errors += [(*result, seed) for result in run_split(seed)]
-        print(f"\nAfter {seed + 1} split(s):")
+        print(f"\nAfter {seed} split(s):")
         report(errors)
