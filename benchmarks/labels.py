@@ -67,7 +67,7 @@ if __name__ == "__main__":
     )
     with threadpool_limits(1):  # LogisticRegression is faster so, on few cores
         for sizes, n_seeds in zip(
-            SIZES, map(int, sys.argv[1:] or (10, 5, 3)), strict=False
+            SIZES, map(int, sys.argv[1:] or (10, 4, 1)), strict=False
         ):
             runs = np.array(
                 [list(measure(X, y, sizes, seed)) for seed in range(n_seeds)]

@@ -18,6 +18,8 @@ def seconds(function, repeats):
 
 def mean_and_spread(values, form):
     """Format the mean, and the standard deviation over seeds."""
+    if len(values) == 1:
+        return f"{values[0]:{form}}"
     return f"{np.mean(values):{form}} ± {np.std(values, ddof=1):{form.lstrip('+')}}"
 
 
