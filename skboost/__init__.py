@@ -1,12 +1,14 @@
 """LLBoost for trained linear heads, and Star ensembles of skorch nets."""
 
 from skboost._llboost.estimators import LLBoostClassifier, LLBoostRegressor
+from skboost._llboost.feature_subspace import FeatureSubspace
 from skboost._llboost.linear import make_head
 from skboost._star.estimators import StarEnsembleClassifier, StarEnsembleRegressor
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "FeatureSubspace",
     "LLBoostClassifier",
     "LLBoostRegressor",
     "StarEnsembleClassifier",

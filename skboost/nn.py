@@ -21,9 +21,9 @@ except ImportError as error:
 from skboost._llboost.batches import as_batches, unpack
 from skboost._llboost.device import HostArray, block_slices, to_host
 from skboost._llboost.estimators import LLBoostClassifier, LLBoostRegressor
+from skboost._llboost.feature_subspace import FeatureSubspace
 from skboost._llboost.inputs import check_parameters
 from skboost._llboost.last_layer import LastLayer, evaluating, find_last_layer
-from skboost._llboost.moments import condense
 from skboost._llboost.probing import winners
 
 __all__ = ["boost_model", "extract_features"]
@@ -139,26 +139,24 @@ def boost_model(
         def train_features(purpose: str) -> Iterator[HostArray]:
             return (features for features, _ in reader.read(train_batches, purpose))
 
+        protect: HostArray | FeatureSubspace
+        rows: Iterable[HostArray]
         # Labels and KL need the rows themselves; a span or squared drift does not.
-        if is_classifier(booster) and (booster.preserve, booster.rank) != (
-            "outputs",
-            None,
-        ):
-            X, weights = np.vstack(list(train_features("protected"))), None
+        exact = (getattr(booster, "preserve", None), booster.rank) == ("outputs", None)
+        if is_classifier(booster) and not exact:
+            protect = X = np.vstack(list(train_features("protected")))
+            rows = (X[block] for block in block_slices(*X.shape))
         else:
-            X, weights = condense(train_features("protected"))
-        booster.fit(X, np.zeros(len(X)), weights, X_val=X_val, y_val=y_val)
+            protect = FeatureSubspace.from_batches(
+                train_features("protected"), device=booster.device
+            )
+            rows = train_features("check")
+        booster.set_params(protect=protect).fit(X_val, y_val).set_params(protect=None)
 
     boosted = copy.deepcopy(model)
     new = last.write(boosted, booster.coef_, booster.intercept_)
-    rows = (X[block] for block in block_slices(*X.shape))
     with evaluating(model):
-        _verify(
-            booster,
-            last.layer,
-            new,
-            rows if weights is None else train_features("check"),
-        )
+        _verify(booster, last.layer, new, rows)
     return boosted, booster
 
 
@@ -225,10 +223,11 @@ def _verify(
         largest = max(largest, float(np.abs(before).max()))
         n_flips += int(np.sum(winners(after) != winners(before)))
     broken = []
-    if booster.train_drift_ <= _ROUNDING * largest < drift:
+    exact = booster.spectrum_ is not None and booster.rank_ == len(booster.spectrum_)
+    if exact and drift > _ROUNDING * largest:
         broken.append(f"moves a protected output by {drift:.3g}")
     if isinstance(booster, LLBoostClassifier):
-        if n_flips > booster.n_flips_:
+        if n_flips > (booster.n_flips_ or 0):
             broken.append(f"flips {n_flips} protected label(s)")
         booster.n_flips_ = n_flips
     booster.train_drift_ = drift

@@ -10,13 +10,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from skboost._llboost.device import BLOCK_ENTRIES, block_slices
+from skboost._llboost.device import BLOCK_ENTRIES
 from skboost._llboost.flips import ROWS_PER_BLOCK, LiveRows
 from skboost._llboost.metrics import Accuracy
 from skboost._llboost.problem import Problem
 from skboost._llboost.sphere import Candidate
-
-CANDIDATES_PER_BLOCK = 2048
 
 
 def search_accuracy(
@@ -36,8 +34,9 @@ def search_accuracy(
     # Sums of unequal credits round, and rounding must not break a tie.
     tie = 1e-4 * float(metric.credit.mean())
     most = max(1, BLOCK_ENTRIES // (n_outputs * max(space.size, ROWS_PER_BLOCK)))
-    for block in block_slices(n_candidates, BLOCK_ENTRIES // CANDIDATES_PER_BLOCK):
-        hopefuls = screen.draw(block.stop - block.start, best.score + tie)
+    for start in range(0, n_candidates, screen.block_size):
+        n_drawn = min(screen.block_size, n_candidates - start)
+        hopefuls = screen.draw(n_drawn, best.score + tie)
         waiting, size = np.arange(len(hopefuls.bounds)), 4
         while len(waiting):
             points, remainders = screen.complete(hopefuls, waiting[:size])
@@ -50,5 +49,5 @@ def search_accuracy(
                 )
             waiting, size = waiting[size:], min(2 * size, most)
             waiting = waiting[hopefuls.bounds[waiting] > best.score + tie]
-        problem.progress(block.stop - block.start)
+        problem.progress(n_drawn)
     return replace(best, score=(baseline + float(best.score)) / total)

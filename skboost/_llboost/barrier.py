@@ -1,5 +1,8 @@
 """The constraint that protected rows keep their labels, as an augmented Lagrangian."""
 
+import copy
+from typing import Self
+
 from skboost._llboost.device import Array, Backend
 from skboost._llboost.metrics import one_hot, predicted_labels
 
@@ -27,6 +30,13 @@ class LabelBarrier:
         self.least = backend.xp.clip(self.margins(logits), None, MARGIN / 2)
         self.multipliers, self.stiffness = backend.zeros(*own.shape), 3.0
 
+    def on(self, rows: slice) -> Self:
+        """Return a view of the barrier on some of its rows."""
+        part = copy.copy(self)
+        for name in ("own", "rivals", "least", "multipliers"):
+            setattr(part, name, getattr(self, name)[:, rows])
+        return part
+
     def margins(self, logits: Array) -> Array:
         """Map logits to each row's lead over each class."""
         if self.single:
@@ -49,7 +59,7 @@ class LabelBarrier:
     def tighten(self, logits: Array) -> bool:
         """Update the multipliers after a solve, and tell whether it was final."""
         xp, margins = self.backend.xp, self.margins(logits)
-        self.multipliers = self.pressure(logits)
+        self.multipliers = self.pressure(logits)[0, ...]
         violated = bool(xp.any((margins < self.least) & (self.rivals > 0)))
         overdone = bool(xp.any((margins > 5 * MARGIN) & (self.multipliers > 0)))
         if violated:

@@ -16,17 +16,19 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 from skboost._llboost import wrappers
 from skboost._llboost.boosting import Outcome, Settings, boost
 from skboost._llboost.device import HostArray, gpu_holding, to_host
+from skboost._llboost.feature_subspace import FeatureSubspace
 from skboost._llboost.features import features_of
 from skboost._llboost.grouping import choose_validation_rows
 from skboost._llboost.heads import AffineHead
 from skboost._llboost.inputs import (
-    FEATURE_FORMAT,
     Sample,
     check_parameters,
     check_weights,
     count_rows,
+    is_mapped,
 )
-from skboost._llboost.networks import as_net_input, is_skorch
+from skboost._llboost.networks import as_net_input, is_network, is_skorch
+from skboost._llboost.rows import FEATURE_FORMAT
 from skboost._llboost.tasks import Task
 
 
@@ -127,11 +129,12 @@ class BaseLLBoost(MetaEstimatorMixin, BaseEstimator):
         """
         model = self._check_setup(X_val, y_val, sample_weight_val)
         rng = check_random_state(self.random_state)
+        summarised = isinstance(self.protect, FeatureSubspace)
         settings = Settings(
             self.solver,
             self.gamma,
             self.rank,
-            getattr(self, "preserve", "outputs"),
+            "outputs" if summarised else getattr(self, "preserve", "outputs"),
             self.n_candidates,
             self.scoring,
             self.device,
@@ -142,7 +145,11 @@ class BaseLLBoost(MetaEstimatorMixin, BaseEstimator):
         raw = _takes_raw_rows(model)
         given = self._check_sample(X, y, sample_weight, "", raw)
         sample, mask = given.weighted_rows(), None
-        if self.protect is not None:
+        if summarised:
+            names = getattr(self, "feature_names_in_", None)
+            self.protect._check_columns(self.n_features_in_, names, "X")
+            protected, validation = self.protect, sample
+        elif self.protect is not None:
             protected = Sample(self._check_rows(self.protect, "protect", raw))
             validation = sample
         elif X_val is not None:
@@ -240,7 +247,22 @@ class BaseLLBoost(MetaEstimatorMixin, BaseEstimator):
                 UserWarning,
                 stacklevel=3,
             )
+        if isinstance(self.protect, FeatureSubspace):
+            self._check_subspace_serves(model)
         return model
+
+    def _check_subspace_serves(self, model: Any) -> None:
+        if wrappers.transformers(model) or is_network(wrappers.layers(model)[-1]):
+            raise ValueError(
+                "A FeatureSubspace cannot pass through a Pipeline's transformers or a "
+                "network's hidden layers. Either set protect to the rows, or boost the "
+                "last step alone, and summarise the features that it takes."
+            )
+        if getattr(self, "preserve", None) == "labels":
+            raise ValueError(
+                "preserve='labels' needs the protected rows, and a FeatureSubspace "
+                "does not hold them. Set protect to the rows, or preserve='outputs'."
+            )
 
     def _check_sample(
         self, X: Any, y: Any, weights: Any, suffix: str, raw: bool
@@ -268,7 +290,8 @@ class BaseLLBoost(MetaEstimatorMixin, BaseEstimator):
             return X
         X = to_host(X)
         table = hasattr(X, "columns")
-        if not (raw or table):
+        # What fit does not read of a file in blocks, it checks when it gathers it.
+        if not (raw or table or (name and is_mapped(X))):
             X = check_array(X, input_name=name or "X", estimator=self, **FEATURE_FORMAT)
         try:
             validate_data(self, X, reset=name == "X", skip_check_array=True)
@@ -288,6 +311,7 @@ class BaseLLBoost(MetaEstimatorMixin, BaseEstimator):
         self.perturbation_ = outcome.perturbation
         self.gamma_ = outcome.gamma
         self.rank_ = outcome.rank
+        self.spectrum_ = outcome.spectrum
         self.device_ = outcome.device
         self.baseline_score_ = outcome.baseline_score
         self.best_score_ = outcome.best_score

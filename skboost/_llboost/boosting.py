@@ -10,20 +10,17 @@ import numpy as np
 from scipy import sparse
 from tqdm.auto import tqdm
 
+from skboost._llboost.budget import Job, check_job_fits
 from skboost._llboost.convex import solve_convex
 from skboost._llboost.device import HostArray, choose_device, open_backend
+from skboost._llboost.drift import allowed_drift, bound_drift, measure, pull_back
 from skboost._llboost.features import Features
-from skboost._llboost.guarantee import (
-    Guarantee,
-    allowed_drift,
-    choose_guarantee,
-    pull_back,
-)
+from skboost._llboost.guarantee import Guarantee, choose_guarantee
 from skboost._llboost.heads import AffineHead
 from skboost._llboost.judge import Judge
-from skboost._llboost.probing import outputs_of, winners
 from skboost._llboost.problem import Solution
 from skboost._llboost.random_search import solve_random
+from skboost._llboost.rows import count_entries
 from skboost._llboost.subspace import Subspace, count_directions
 from skboost._llboost.tasks import Task
 
@@ -56,6 +53,7 @@ class Outcome:
     perturbation: HostArray
     gamma: float
     rank: int
+    spectrum: HostArray | None
     keeps_labels: bool
     device: str
     baseline_score: float
@@ -63,7 +61,7 @@ class Outcome:
     table: dict[str, HostArray]
     searched: bool
     drift: float = 0.0
-    n_flips: int = 0
+    n_flips: int | None = 0
 
 
 def boost(
@@ -74,13 +72,21 @@ def boost(
     settings: Settings,
 ) -> Outcome:
     """Search for a better head that gives the protected rows the same outputs."""
+    validation = validation.whole()
     head = AffineHead(estimator, protected.matrix, validation.matrix)
-    flops = _estimate_flops(head, protected, validation, settings)
-    device = choose_device(settings.device, settings.data_gpu, flops)
+    row_by_row = task.needs_rows and protected.subspace is None
+    job = _size_up(head, protected, validation, settings, task, row_by_row)
+    device = choose_device(settings.device, settings.data_gpu, job.flops)
     with open_backend(device, settings.seed) as backend:
+        check_job_fits(job, backend)
         judge = Judge(head, validation, task, settings.scoring, backend)
         guarantee = choose_guarantee(
-            judge, protected, settings.rank, settings.preserve, settings.solver
+            judge,
+            protected,
+            settings.rank,
+            settings.preserve,
+            settings.solver,
+            row_by_row=row_by_row,
         )
         found = _search(judge, guarantee, task, settings)
         solution = found or judge.no_solution()
@@ -91,6 +97,7 @@ def boost(
             perturbation=zero,
             gamma=0.0 if settings.gamma == "auto" else solution.gamma,
             rank=guarantee.space.subspace.basis.size,
+            spectrum=guarantee.spectrum,
             keeps_labels=guarantee.keeps_labels,
             device=backend.name,
             baseline_score=judge.baseline,
@@ -132,28 +139,31 @@ def _accept(
     head, perturbation = judge.head, judge.backend.to_host(solution.perturbation)
     if (norm := np.linalg.norm(perturbation)) > solution.gamma:  # by rounding
         perturbation = perturbation * (solution.gamma / norm)
+    rows = protected.matrix
     if kept.keeps_labels:
-        if (shortened := pull_back(perturbation, judge, protected)) is None:
+        perturbation, movement = pull_back(head, perturbation, rows)
+        if movement.n_flips:
             _warn(
                 "Every step found would flip a tied protected row, so the head is kept."
             )
             return kept
-        perturbation = shortened
     boosted = copy.deepcopy(head.perturbed(perturbation))
-    best = judge.score(boosted, outputs_of(boosted, judge.features.sample.X))
+    best = judge.score(boosted)
     if not best > judge.baseline or math.isclose(best, judge.baseline, rel_tol=1e-12):
         return kept
 
-    moved = outputs_of(boosted, protected.sample.X)
-    drift = float(np.abs(moved - protected.outputs).max())
-    if exact and drift > allowed_drift(judge, protected):
+    if not kept.keeps_labels:
+        movement = measure(head, perturbation, rows)
+    drift, n_flips = movement.drift, movement.n_flips
+    largest = movement.largest, float(np.abs(judge.targets).max())
+    if exact and drift > allowed_drift(head, rows, *largest):
         _warn(
             f"Rounding would move a protected output by {drift:.3g}, so the head is "
             "kept. Standardise the features, use float64, or give a smaller gamma."
         )
         return kept
     coef, intercept = head.perturbed_weights(perturbation)
-    return replace(
+    accepted = replace(
         kept,
         head=boosted,
         coef=coef,
@@ -161,9 +171,11 @@ def _accept(
         perturbation=perturbation,
         gamma=solution.gamma,
         best_score=best,
-        drift=drift,
-        n_flips=int(np.sum(winners(moved) != winners(protected.outputs))),
     )
+    if protected.subspace is None:
+        return replace(accepted, drift=drift, n_flips=n_flips)
+    drift = bound_drift(head, perturbation, protected.subspace)
+    return replace(accepted, drift=drift, n_flips=0 if exact else None)
 
 
 def _starting_gamma(head: AffineHead, settings: Settings) -> float:
@@ -175,17 +187,39 @@ def _starting_gamma(head: AffineHead, settings: Settings) -> float:
     return norm / math.sqrt(head.weights.shape[1])
 
 
-def _estimate_flops(
-    head: AffineHead, protected: Features, validation: Features, settings: Settings
-) -> float:
-    """Estimate the work that a GPU would take over, which is none of the sparse."""
-    if sparse.issparse(protected.matrix):
-        return 0.0
-    (n_outputs, width), n_rows = head.coef.shape, len(validation.outputs)
-    n_protected = len(protected.outputs)
-    n_products = settings.n_candidates / 10 if settings.solver == "random" else 1000
-    search = n_products * n_outputs * n_rows * min(n_rows, width)
-    return 2.0 * (n_protected * width * min(n_protected, width) + search)
+def _size_up(
+    head: AffineHead,
+    protected: Features,
+    validation: Features,
+    settings: Settings,
+    task: Task,
+    row_by_row: bool,
+) -> Job:
+    """Foresee the job from shapes alone, taking the rows to be of full rank."""
+    (n_protected, width), rank = protected.matrix.shape, settings.rank
+    convex = settings.solver == "convex"
+    keeps_labels = settings.preserve == "labels" or (
+        settings.preserve == "auto" and (rank is not None or n_protected > width)
+    )
+    watched = row_by_row and (keeps_labels or (convex and rank is not None))
+    if rank is None:
+        n_held = 0 if keeps_labels else n_protected
+    else:
+        n_held = min(int(rank), n_protected)
+    return Job(
+        n_protected=n_protected,
+        n_entries=count_entries(protected.matrix),
+        n_watched=n_protected if watched else 0,
+        n_validation=validation.matrix.shape[0],
+        n_features=width,
+        n_held=n_held,
+        n_outputs=len(head.coef),
+        is_sparse=sparse.issparse(protected.matrix),
+        solver=settings.solver,
+        in_folds=convex and settings.gamma == "auto" and task.needs_rows,
+        keeps_labels=keeps_labels,
+        n_candidates=settings.n_candidates,
+    )
 
 
 def _progress_bar(settings: Settings) -> Any:

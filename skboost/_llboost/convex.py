@@ -8,12 +8,10 @@ import numpy as np
 from scipy.optimize import brentq
 
 from skboost._llboost.device import Array, Backend, HostArray
-from skboost._llboost.losses import Loss
+from skboost._llboost.losses import Loss, weighted_gram
 from skboost._llboost.problem import Problem, Solution
 
-LossFactory: TypeAlias = Callable[
-    [Array, HostArray, HostArray, HostArray, Backend], Loss
-]
+LossFactory: TypeAlias = Callable[..., Loss]
 
 # With fewer distinct validation rows a standard error means nothing.
 MIN_ROWS_FOR_EVIDENCE = 5
@@ -37,17 +35,21 @@ def solve_convex(
 def _merged_loss(problem: Problem, make_loss: LossFactory) -> Loss:
     """Build the loss with equal rows as one, so that no fold sees a held-out row."""
     backend, features = problem.backend, problem.space.features
+    outputs, targets, weights = problem.outputs, problem.targets, problem.weights
+    n_rows, protected, drift = len(weights), problem.protected, None
+    if protected is not None and protected.outputs is None:
+        drift = weighted_gram(features[n_rows:, :], protected.weights, backend)
+        features = features[:n_rows, :]
     rows = np.unique(problem.groups, return_index=True)[1]
-    outputs, weights = problem.outputs[:, rows], np.add.reduceat(problem.weights, rows)
-    targets = np.add.reduceat(problem.targets * problem.weights, rows, axis=1) / weights
-    if (protected := problem.protected) is not None:
-        rows = np.r_[rows, len(problem.groups) : features.shape[0]]
-        outputs, weights = (
-            np.hstack([outputs, protected.outputs]),
-            np.r_[weights, protected.weights],
-        )
-    features = backend.xp.take(features, backend.asarray(rows, "int64"), axis=0)
-    return make_loss(features, outputs, targets, weights, backend)
+    if len(rows) < n_rows:
+        outputs, weights = outputs[:, rows], np.add.reduceat(weights, rows)
+        targets = np.add.reduceat(targets * problem.weights, rows, axis=1) / weights
+        rows = backend.asarray(np.r_[rows, n_rows : features.shape[0]], "int64")
+        features = backend.xp.take(features, rows, axis=0)
+    if protected is not None and protected.outputs is not None:
+        outputs = np.hstack([outputs, protected.outputs])
+        weights = np.r_[weights, protected.weights]
+    return make_loss(features, outputs, targets, weights, backend, drift)
 
 
 def _minimise_in_ball(loss: Loss, gamma: float) -> Array:
@@ -154,8 +156,8 @@ def _standard_errors_needed(loss: Loss) -> float:
     """
     xp, n = loss.backend.xp, loss.n_validation
     features, shares = loss.features[:n, :], loss.weights[:n] / xp.sum(loss.weights[:n])
-    energies = xp.sum(features**2, axis=1)
-    moments = (features.T * shares) @ features
+    energies = xp.vecdot(features, features)
+    moments = weighted_gram(features, loss.backend.to_host(shares), loss.backend)
     total = float(energies @ shares) or math.inf
     kurtosis = float((energies / total) ** 2 @ shares)
     concentration = _norm(moments, loss.backend) / total  # 1 / sqrt(effective rank)
@@ -166,8 +168,9 @@ def _score(problem: Problem, coordinates: Array) -> float:
     if problem.metric is None:
         return problem.score_perturbation(problem.space.lift(coordinates))
     features = problem.space.features[: len(problem.groups), :]
-    outputs = problem.backend.asarray(problem.outputs) + coordinates @ features.T
-    return problem.score_outputs(outputs)
+    # Each row's outputs lie together, as an argmax over many classes wants them.
+    outputs = (features @ coordinates.T).T
+    return problem.score_outputs(outputs + problem.backend.asarray(problem.outputs))
 
 
 def _norm(coordinates: Array, backend: Backend) -> float:

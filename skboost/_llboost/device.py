@@ -10,6 +10,7 @@ from typing import Any, TypeAlias
 import array_api_compat
 import array_api_compat.numpy
 import numpy as np
+import psutil
 from numpy.typing import NDArray
 
 Array: TypeAlias = Any  # lives on a backend's device
@@ -48,12 +49,22 @@ def block_slices(n_items: int, entries_per_item: int) -> Iterator[slice]:
 
 @dataclass(frozen=True)
 class Backend:
-    """An array namespace on one device, with a generator that draws there."""
+    """An array namespace on one device, with a generator that draws there.
+
+    ``memory`` is all that the device has, in bytes.
+    """
 
     name: str
     xp: Any
     device: Any
     rng: Any
+    memory: int
+
+    def owns(self, data: Any) -> bool:
+        """Tell whether ``data`` is an array that lives on this device, off the host."""
+        if self.name == "cpu" or type(data) is not type(self.zeros(0)):
+            return False
+        return data.device == self.device
 
     def asarray(self, data: Any, dtype: str = "float64") -> Array:
         """Put host ``data`` on the device."""
@@ -105,18 +116,18 @@ class HostGenerator(np.random.Generator):
 
 def cpu_backend(seed: int) -> Backend:
     """Return NumPy as a backend."""
-    return Backend(
-        "cpu", array_api_compat.numpy, "cpu", HostGenerator(np.random.SFC64(seed))
-    )
+    rng, memory = HostGenerator(np.random.SFC64(seed)), psutil.virtual_memory().total
+    return Backend("cpu", array_api_compat.numpy, "cpu", rng, memory)
 
 
-def check_device(device: Any) -> None:
-    """Raise unless ``device`` is well formed and, if it names a GPU, that one works."""
+def check_device(device: Any, *, available: bool = True) -> None:
+    """Raise unless ``device`` is well formed and, if asked, usable in this process."""
     if not isinstance(device, str) or not re.fullmatch(r"auto|cpu|cuda(:\d+)?", device):
         raise ValueError(
             f"device must be 'auto', 'cpu', 'cuda' or 'cuda:N', got {device!r}."
         )
-    if device.startswith("cuda") and (obstacle := _gpu_obstacle(_gpu_index(device))):
+    wanted = available and device.startswith("cuda")
+    if wanted and (obstacle := _gpu_obstacle(_gpu_index(device))):
         raise RuntimeError(f"device={device!r} {obstacle}, or use device='cpu'.")
 
 
@@ -147,7 +158,7 @@ def open_backend(device: str, seed: int) -> Iterator[Backend]:
 
     with cupy.cuda.Device(_gpu_index(device)) as gpu:
         xp = array_api_compat.array_namespace(cupy.empty(0))
-        yield Backend(device, xp, gpu, cupy.random.default_rng(seed))
+        yield Backend(device, xp, gpu, cupy.random.default_rng(seed), gpu.mem_info[1])
 
 
 def _gpu_index(device: str) -> int:

@@ -37,9 +37,10 @@ class LLBoostRegressor(HostScoreMixin, RegressorMixin, BaseLLBoost):
     rank : int, float or None, default=None
         How many leading singular directions of the protected rows Δ must avoid: all
         of them, this many, or for a float in (0, 1) that share of their energy.
-    protect : {array-like, sparse matrix}, default=None
-        The rows to protect, for a frozen head. ``fit`` then takes the validation
-        rows, so that cross-validation cuts only rows that the head never saw.
+    protect : {array-like, sparse matrix, FeatureSubspace}, default=None
+        The rows to protect, or their summary, for a frozen head. ``fit`` then takes
+        the validation rows, so that cross-validation cuts only rows that the head
+        never saw.
     n_candidates : int, default=10_000
         The random solver's number of draws for each gamma.
     scoring : str or callable, default=None
@@ -67,6 +68,9 @@ class LLBoostRegressor(HostScoreMixin, RegressorMixin, BaseLLBoost):
         The radius searched; under "auto" the one chosen, or 0 if the head was kept.
     rank_ : int
         The number of directions held.
+    spectrum_ : ndarray or None
+        The singular values of the protected rows, with the intercept's column. None
+        under ``preserve="labels", rank=None``, which does not need them.
     device_ : str
         Where the search ran: "cpu" or "cuda:N".
     baseline_score_, best_score_ : float
@@ -76,7 +80,8 @@ class LLBoostRegressor(HostScoreMixin, RegressorMixin, BaseLLBoost):
         For each "gamma" tried: its "validation_score", and its "out_of_fold_score"
         and "out_of_fold_loss", which are NaN where there is none.
     train_drift_ : float
-        The largest absolute change of a protected output, as measured.
+        The largest absolute change of a protected output, as measured; with a
+        ``FeatureSubspace``, an upper bound.
     validation_mask_ : ndarray of shape (n_samples,) or None
         The rows of X that were set aside, if ``fit`` split it.
     n_features_in_ : int
@@ -143,9 +148,10 @@ class LLBoostClassifier(HostScoreMixin, ClassifierMixin, BaseLLBoost):
     rank : int, float or None, default=None
         How many leading singular directions of the protected rows Δ must avoid: all
         of them, this many, or for a float in (0, 1) that share of their energy.
-    protect : {array-like, sparse matrix}, default=None
-        The rows to protect, for a frozen head. ``fit`` then takes the validation
-        rows, so that cross-validation cuts only rows that the head never saw.
+    protect : {array-like, sparse matrix, FeatureSubspace}, default=None
+        The rows to protect, or their summary, for a frozen head. ``fit`` then takes
+        the validation rows, so that cross-validation cuts only rows that the head
+        never saw.
     n_candidates : int, default=10_000
         The random solver's number of draws for each gamma.
     scoring : str or callable, default=None
@@ -165,7 +171,8 @@ class LLBoostClassifier(HostScoreMixin, ClassifierMixin, BaseLLBoost):
         What the protected rows keep. "outputs" holds their scores (those of their
         low-rank approximation, if ``rank`` truncates). "labels" lets the scores move,
         but no predicted class; ``rank=None`` then holds no direction. "auto" is
-        "outputs" if an exact null space leaves something to search, else "labels".
+        "outputs" if an exact null space leaves something to search, or if only a
+        ``FeatureSubspace`` is known, and otherwise "labels".
 
     Attributes
     ----------
@@ -173,9 +180,10 @@ class LLBoostClassifier(HostScoreMixin, ClassifierMixin, BaseLLBoost):
         The head's classes.
     preserve_ : str
         The guarantee in force: "outputs" or "labels".
-    n_flips_ : int
-        The number of protected rows whose predicted class changed.
-    estimator_, coef_, intercept_, perturbation_, gamma_, rank_, device_
+    n_flips_ : int or None
+        The number of protected rows whose predicted class changed. A
+        ``FeatureSubspace`` cannot tell: then it is 0 if their outputs stay, else None.
+    estimator_, coef_, intercept_, perturbation_, gamma_, rank_, spectrum_, device_
         As in :class:`LLBoostRegressor`.
     baseline_score_, best_score_, search_results_, train_drift_, validation_mask_
         As in :class:`LLBoostRegressor`; the outputs are the decision scores.

@@ -5,6 +5,7 @@ import math
 import numpy as np
 from scipy.special import ndtri
 
+from skboost._llboost.class_screen import ClassScreen
 from skboost._llboost.device import BLOCK_ENTRIES, Array, HostArray, block_slices
 from skboost._llboost.metrics import predicted_labels
 from skboost._llboost.problem import Problem
@@ -13,6 +14,8 @@ from skboost._llboost.screen import SHORTEST_STAGE, Screen
 # A row is dropped if a candidate moves its decisive margin past 0 less often than this.
 NEGLIGIBLE_FLIP_PROBABILITY = 1e-6
 ROWS_PER_BLOCK = 512
+# From this many classes and live rows on, a basis for each class is the cheaper screen.
+MANY_CLASSES, MANY_ROWS = 32, 512
 
 
 class LiveRows:
@@ -29,8 +32,10 @@ class LiveRows:
         xp, space, outputs = backend.xp, problem.space, problem.outputs
         n_validation, n_outputs = len(labels), len(outputs)
         if problem.protected is not None:
-            own = predicted_labels(backend.asarray(problem.protected.outputs), backend)
-            outputs = np.hstack([outputs, problem.protected.outputs])
+            protected = problem.protected.outputs
+            assert protected is not None
+            own = predicted_labels(backend.asarray(protected), backend)
+            outputs = np.hstack([outputs, protected])
             labels = np.r_[labels, backend.to_host(own)]
             credit = np.r_[credit, np.full(own.shape[0], 2 * credit.sum() or 1.0)]
         margins, contrasts, right = _decisive_margins(outputs, labels)
@@ -65,9 +70,11 @@ class LiveRows:
         self._labels = backend.asarray(labels[live], "int64")
         self._credit = backend.asarray(credit[live])
 
-    def screen(self) -> Screen:
+    def screen(self) -> Screen | ClassScreen:
         """Return the screen that bounds the gains on these rows."""
-        return Screen(
+        n_classes, n_rows = self._contrasts.shape
+        by_class = n_classes >= MANY_CLASSES and n_rows >= MANY_ROWS
+        return (ClassScreen if by_class else Screen)(
             self._features / self.backend.asarray(self._reach[:, None]),
             self._contrasts,
             self._margins / self._reach,
@@ -106,7 +113,9 @@ def _decisive_margins(outputs: Array, labels: Array) -> tuple[Array, Array, Arra
     The contrast maps a change of the row's outputs to the change of that margin.
     """
     rows, single = np.arange(len(labels)), len(outputs) == 1
-    logits = np.vstack([np.zeros_like(outputs), outputs]) if single else outputs.copy()
+    logits = (
+        np.vstack([np.zeros_like(outputs), outputs]) if single else outputs.copy("F")
+    )
     right, own = logits.argmax(axis=0) == labels, logits[labels, rows]
     logits[labels, rows] = -np.inf
     rivals = logits.argmax(axis=0)

@@ -11,7 +11,8 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from skboost._llboost.device import HostArray
+from skboost._llboost.device import HostArray, block_slices
+from skboost._llboost.rows import count_entries
 
 
 def group_rows(X: Any) -> HostArray:
@@ -20,7 +21,7 @@ def group_rows(X: Any) -> HostArray:
         table = np.asarray(X, dtype=None if hasattr(X, "shape") else object)
         table = table.reshape(len(table), -1)
         try:
-            X = table.astype(np.float64, copy=False)
+            X = table if table.dtype == np.float32 else np.asarray(table, np.float64)
         except (TypeError, ValueError):  # text, categories, records
             return np.unique([_digest(row) for row in table], return_inverse=True)[1]
         if not np.isfinite(X).all():
@@ -32,9 +33,11 @@ def group_rows(X: Any) -> HostArray:
         X = sparse.csr_array(X, dtype=np.float64, copy=True)
         scale = abs(X).max(axis=0).toarray().ravel()
     else:
-        scale = np.maximum(X.max(axis=0), -X.min(axis=0))
+        scale = np.maximum(X.max(axis=0), -X.min(axis=0), dtype=np.float64)
     directions = np.random.default_rng(0).standard_normal((X.shape[1], 2))
-    keys = X @ (directions / np.where(scale > 1e-300, scale, 1)[:, None])
+    directions /= np.where(scale > 1e-300, scale, 1)[:, None]
+    blocks = block_slices(X.shape[0], count_entries(X) // X.shape[0])
+    keys = np.vstack([X[block] @ directions for block in blocks])
     order = np.argsort(keys[:, 0])
     rounding = 1e-14 * math.sqrt(X.shape[1])
     starts = np.abs(np.diff(keys[order], axis=0)).max(axis=1) > rounding

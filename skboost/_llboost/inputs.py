@@ -11,11 +11,6 @@ from sklearn.utils import check_array, indexable
 
 from skboost._llboost.device import HostArray, check_device, to_host
 
-FEATURE_FORMAT: dict[str, Any] = {
-    "accept_sparse": "csr",
-    "dtype": [np.float64, np.float32],
-}
-
 
 @dataclass(frozen=True)
 class Sample:
@@ -48,6 +43,11 @@ def count_rows(X: Any) -> int:
     if isinstance(X, Mapping):  # the named inputs of a net
         X = next(iter(X.values()))
     return X.shape[0] if hasattr(X, "shape") else len(X)
+
+
+def is_mapped(X: Any) -> bool:
+    """Tell whether ``X`` is a matrix of numbers in a file, to be read in blocks."""
+    return isinstance(X, np.memmap) and X.ndim == 2 and X.dtype.kind in "biuf"
 
 
 def check_weights(weights: Any, n_rows: int, name: str) -> HostArray | None:

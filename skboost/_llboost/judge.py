@@ -13,6 +13,7 @@ from skboost._llboost.features import Features
 from skboost._llboost.grouping import merge_copies
 from skboost._llboost.heads import AffineHead
 from skboost._llboost.linear import LinearClassifier
+from skboost._llboost.probing import outputs_of
 from skboost._llboost.problem import Problem, Protected, Solution
 from skboost._llboost.search_space import SearchSpace
 from skboost._llboost.tasks import Task
@@ -45,13 +46,15 @@ class Judge:
         scoring = task.default_scoring if scoring is None else scoring
         self._scorer = get_scorer(scoring)
         self._metric = task.metric(scoring, y[self.rows], self._weights, head, backend)
-        self.baseline = self.score(head.estimator, features.outputs)
+        self.outputs = self._outputs_of(head.estimator)
+        self.baseline = self.score(head.estimator, self.outputs)
 
-    def score(self, model: Any, outputs: HostArray) -> float:
-        """Score ``model``, whose outputs on the validation rows are ``outputs``."""
+    def score(self, model: Any, outputs: HostArray | None = None) -> float:
+        """Score ``model``; ``outputs`` are its own on ``self.rows``, if known."""
         if self._metric is None:
             return self._call_scorer(model, self.features.sample.X)
-        return self._score_outputs(self.backend.asarray(outputs[self.rows].T))
+        outputs = self._outputs_of(model) if outputs is None else outputs
+        return self._score_outputs(self.backend.asarray(outputs))
 
     def problem(
         self,
@@ -62,7 +65,7 @@ class Judge:
         """Pose the search in ``space``, whose first rows must be ``self.rows``."""
         return Problem(
             space,
-            self.features.outputs[self.rows].T,
+            self.outputs,
             self.targets,
             self._weights,
             self._groups,
@@ -79,6 +82,9 @@ class Judge:
         return Solution(
             0.0, None, {"gamma": [0.0], "validation_score": [self.baseline]}
         )
+
+    def _outputs_of(self, model: Any) -> HostArray:
+        return outputs_of(model, self.features.sample.X)[self.rows].T
 
     def _score_perturbation(self, perturbation: Array) -> float:
         model = self.head.perturbed(self.backend.to_host(perturbation))

@@ -13,7 +13,7 @@ from sklearn.utils.metaestimators import available_if
 from sklearn.utils.validation import validate_data
 
 from skboost._llboost.device import HostArray, to_host
-from skboost._llboost.inputs import FEATURE_FORMAT
+from skboost._llboost.rows import FEATURE_FORMAT
 
 
 def make_head(

@@ -11,20 +11,24 @@ import numpy as np
 from scipy.optimize import minimize_scalar
 
 from skboost._llboost.barrier import LabelBarrier
-from skboost._llboost.device import Array, Backend, HostArray, cpu_backend
+from skboost._llboost.device import Array, Backend, HostArray, block_slices, cpu_backend
 from skboost._llboost.metrics import log_partition
 from skboost._llboost.newton import SoftmaxRegression
 
 N_FOLDS = 5
 PATH_TOLERANCE = 3e-2
 MAX_ROUNDS = 25  # of the barrier
+# With more terms in the logits than this, every digit of the optimum costs seconds.
+LARGE_PROBLEM = 1e10
 
 
 class Loss(ABC):
     """``sum_i weights[i] * loss(outputs[:, i] + A @ features[i], targets[:, i])``.
 
     The first ``targets.shape[1]`` rows are validation rows, and may be held out. Any
-    others are protected rows, whose targets are their own outputs.
+    others are protected rows, whose targets are their own outputs. Protected rows may
+    instead be known by their Gram matrix, ``drift``, and then cost the most that their
+    loss could rise.
     """
 
     #: Scales the evidence that a larger gamma needs. Squared error is the riskier.
@@ -41,25 +45,22 @@ class Loss(ABC):
         targets: HostArray,
         weights: HostArray,
         backend: Backend,
+        drift: Array | None = None,
     ) -> None:
         self.backend, self.n_validation = backend, targets.shape[1]
         self.weights, self.outputs = backend.asarray(weights), backend.asarray(outputs)
         # In the eigenbasis squared error decouples, and cross-entropy nearly does.
-        weighted = features * backend.xp.sqrt(self.weights)[:, None]
-        energy, self.rotation = backend.xp.linalg.eigh(weighted.T @ weighted)
+        gram = weighted_gram(features, weights, backend)
+        gram = gram if drift is None else gram + drift
+        energy, self.rotation = backend.xp.linalg.eigh(gram)
         self.energy = backend.xp.abs(energy)
         self.features = features @ self.rotation
-        protected = self.expected_targets(self.outputs[:, self.n_validation :])
-        self.targets = backend.xp.concat([backend.asarray(targets), protected], axis=1)
+        self.targets = backend.asarray(targets)
 
     @property
     @abstractmethod
     def curvature(self) -> float:
         """A bound on the Hessian, and so the natural unit of a penalty."""
-
-    @abstractmethod
-    def expected_targets(self, outputs: Array) -> Array:
-        """Return the targets for which ``outputs`` are the best answer."""
 
     @abstractmethod
     def row_losses(self, outputs: Array, targets: Array) -> Array:
@@ -79,7 +80,10 @@ class Loss(ABC):
 
 
 class SquaredError(Loss):
-    """Half the squared error, solved in closed form with every row held out in turn."""
+    """Half the squared error, solved in closed form with every row held out in turn.
+
+    It takes protected rows as ``drift``, which is exact for this loss.
+    """
 
     caution = 1.0
     hopeless = 1.1
@@ -87,9 +91,6 @@ class SquaredError(Loss):
     @property
     def curvature(self) -> float:
         return float(self.energy[-1])
-
-    def expected_targets(self, outputs: Array) -> Array:
-        return outputs
 
     def row_losses(self, outputs: Array, targets: Array) -> Array:
         return self.backend.xp.sum((outputs - targets) ** 2, axis=0) / 2
@@ -99,12 +100,11 @@ class SquaredError(Loss):
         return (pull / (self.energy + penalty)) @ self.rotation.T
 
     def path(self) -> Iterator[tuple[float, Array, Array]]:
-        n = self.n_validation
-        features, targets = self.features[:n, :], self.targets[:, :n]
-        errors = self.outputs[:, :n] - targets
+        features, targets = self.features, self.targets
+        errors = self.outputs - targets
         # Protected rows start with no error, so they pull only through ``energy``.
-        pull = -(errors * self.weights[:n]) @ features
-        squares = features**2 * self.weights[:n, None]
+        pull = -(errors * self.weights) @ features
+        squares = features**2 * self.weights[:, None]
         least = max(float(self.energy[0]) / 100, 1e-10 * self.curvature)
         for penalty in 10 ** np.arange(
             np.log10(30 * self.curvature), np.log10(least), -0.25
@@ -128,6 +128,7 @@ class CrossEntropy(Loss):
         targets: HostArray,
         weights: HostArray,
         backend: Backend,
+        drift: Array | None = None,
         *,
         logits: bool,
         keep_labels: bool = False,
@@ -136,13 +137,22 @@ class CrossEntropy(Loss):
         self.temperature = (
             1.0 if logits else fit_temperature(outputs[:, :n], targets, weights[:n])
         )
-        super().__init__(features, outputs, targets, weights, backend)
-        offsets = self.outputs / self.temperature
+        super().__init__(features, outputs, targets, weights, backend, drift)
+        offsets = self.outputs if logits else self.outputs / self.temperature
+        if len(weights) > n:
+            old = backend.xp.exp(
+                offsets[:, n:] - log_partition(offsets[:, n:], backend)
+            )
+            self.targets = backend.xp.concat([self.targets, old], axis=1)
+        if drift is not None:
+            # Böhning (1992): a softmax's Hessian is at most 1/2, a sigmoid's 1/4.
+            bound = 0.25 if len(outputs) == 1 else 0.5
+            drift = bound * self.rotation.T @ drift @ self.rotation
         self._regression = SoftmaxRegression(
-            self.features, offsets, self.targets, backend
+            self.features, offsets, self.targets, drift, backend
         )
         self._barrier = LabelBarrier(offsets, n, backend) if keep_labels else None
-        if keep_labels:
+        if keep_labels or outputs.size * features.shape[1] > LARGE_PROBLEM:
             self.accuracy = 1e-3
         self._start = backend.zeros(1, outputs.shape[0], features.shape[1])
         # Deal the rows of each class to the folds in turn.
@@ -154,14 +164,13 @@ class CrossEntropy(Loss):
     def curvature(self) -> float:
         return float(self.energy[-1]) / 2 / self.temperature**2
 
-    def expected_targets(self, outputs: Array) -> Array:
-        logits = outputs / self.temperature
-        return self.backend.xp.exp(logits - log_partition(logits, self.backend))
-
     def row_losses(self, outputs: Array, targets: Array) -> Array:
-        logits = outputs / self.temperature
-        fit = self.backend.xp.sum(targets * logits, axis=0)
-        return log_partition(logits, self.backend)[0, :] - fit
+        xp, losses = self.backend.xp, []
+        for rows in block_slices(outputs.shape[1], outputs.shape[0]):
+            logits = outputs[:, rows] / self.temperature
+            fit = xp.sum(targets[:, rows] * logits, axis=0)
+            losses.append(log_partition(logits, self.backend)[0, :] - fit)
+        return xp.concat(losses)
 
     def minimise(self, penalty: float) -> Array:
         self._start = self._settle(self._start, penalty, self.accuracy)
@@ -174,12 +183,15 @@ class CrossEntropy(Loss):
         weights = self.weights * (1 - held_out)
         steps = backend.zeros(N_FOLDS + 1, *self._start.shape[1:])
         for penalty in map(float, self.curvature * 10 ** np.arange(0, -8.1, -0.5)):
-            steps = self._regression.minimise(
-                steps, weights, penalty * self.temperature**2, PATH_TOLERANCE
-            )
-            changes = (steps @ self.features[:n, :].T) * held_out[:, None, :n]
-            change = self.temperature * backend.xp.sum(changes, axis=0)
-            yield penalty, self._coordinates(steps), self.outputs[:, :n] + change
+            start, ridge = steps, penalty * self.temperature**2
+            steps = self._regression.minimise(start, weights, ridge, PATH_TOLERANCE)
+            if steps is start and penalty < self.curvature:
+                return  # the price of drift, and no longer the ridge, holds the step
+            logits = []
+            for rows in block_slices(n, steps.shape[0] * steps.shape[1]):
+                each = self._regression.logits(steps, rows) * held_out[:, None, rows]
+                logits.append(self.temperature * backend.xp.sum(each, axis=0))
+            yield penalty, self._coordinates(steps), backend.xp.concat(logits, axis=1)
 
     def constrain(self, penalty: float, coordinates: Array) -> Array:
         start = (coordinates @ self.rotation)[None, ...] / self.temperature
@@ -198,6 +210,15 @@ class CrossEntropy(Loss):
 
     def _coordinates(self, points: Array) -> Array:
         return self.temperature * points[-1, ...] @ self.rotation.T
+
+
+def weighted_gram(features: Array, weights: HostArray, backend: Backend) -> Array:
+    """Return ``features.T @ diag(weights) @ features``."""
+    scale = backend.asarray(np.sqrt(weights)[:, None])
+    blocks = (
+        features[rows, :] * scale[rows, :] for rows in block_slices(*features.shape)
+    )
+    return sum(block.T @ block for block in blocks)
 
 
 def fit_temperature(

@@ -28,7 +28,7 @@ def log_partition(outputs: Array, backend: Backend) -> Array:
 def one_hot(labels: HostArray, n_outputs: int) -> HostArray:
     """Mark each row's class among the outputs; a single output is class 1's."""
     classes = np.arange(n_outputs) + (n_outputs == 1)
-    return (classes[:, None] == labels).astype(np.float64)
+    return classes[:, None] == labels
 
 
 def predicted_labels(outputs: Array, backend: Backend) -> Array:

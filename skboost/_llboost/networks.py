@@ -10,9 +10,9 @@ from sklearn.base import is_classifier
 from sklearn.neural_network import MLPClassifier, MLPRegressor
 from sklearn.utils.validation import validate_data
 
-from skboost._llboost.inputs import FEATURE_FORMAT
 from skboost._llboost.linear import make_head
 from skboost._llboost.probing import refusal
+from skboost._llboost.rows import FEATURE_FORMAT
 
 _ACTIVATIONS: dict[str, Any] = {
     "identity": lambda values: values,
@@ -109,6 +109,11 @@ def is_skorch(estimator: Any) -> bool:
     return "skorch" in sys.modules and isinstance(
         estimator, sys.modules["skorch"].NeuralNet
     )
+
+
+def is_network(estimator: Any) -> bool:
+    """Tell whether ``estimator`` has hidden layers before its head."""
+    return isinstance(estimator, MLPClassifier | MLPRegressor) or is_skorch(estimator)
 
 
 def as_net_input(estimator: Any, X: Any) -> Any:

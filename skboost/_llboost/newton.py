@@ -1,30 +1,59 @@
 """Newton's method with conjugate gradients, on a batch of softmax regressions."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 
 from skboost._llboost.barrier import LabelBarrier
-from skboost._llboost.device import Array, Backend
+from skboost._llboost.device import Array, Backend, block_slices
 from skboost._llboost.metrics import log_partition
 
 MAX_NEWTON_STEPS = 200
 MAX_CONJUGATE_STEPS = 200
 MAX_HALVINGS = 50
 SINGLE_PRECISION_ENTRIES = 2**18
+# However many classes there are, a block has rows enough to keep BLAS busy.
+MAX_ENTRIES_PER_ROW = 2048
+
+
+@dataclass(frozen=True)
+class _Block:
+    """What the Hessian needs of some rows: with a barrier, the margins it holds."""
+
+    rows: slice
+    probabilities: Array
+    barrier: LabelBarrier | None
+    pressed: Array
+
+
+@dataclass(frozen=True)
+class _Evaluation:
+    """Each problem's objective at a point, its rounding, and the way down."""
+
+    value: Array
+    rounding: Array
+    descent: Array
+    blocks: list[_Block]
 
 
 class SoftmaxRegression:
-    """The cross-entropy of ``offsets + A @ features.T``, plus a ridge penalty on A.
+    """The cross-entropy of ``offsets + A @ features.T``, plus a quadratic penalty on A.
 
     ``features`` has the shape (n_rows, n_directions), and orthogonal columns converge
     fastest. ``offsets`` and the probabilities to match, ``targets``, have the shape
-    (n_outputs, n_rows).
+    (n_outputs, n_rows). The penalty is a ridge, plus any ``tr(A @ drift @ A.T) / 2``.
+    Logits are formed a block of rows at a time.
     """
 
     def __init__(
-        self, features: Array, offsets: Array, targets: Array, backend: Backend
+        self,
+        features: Array,
+        offsets: Array,
+        targets: Array,
+        drift: Array | None,
+        backend: Backend,
     ) -> None:
         self.features, self.offsets, self.targets = features, offsets, targets
-        self.backend, xp = backend, backend.xp
+        self.drift, self.backend, xp = drift, backend, backend.xp
         # Curvature only steers the steps, so on a large problem float32 will do.
         large = features.shape[0] * features.shape[1] > SINGLE_PRECISION_ENTRIES
         self._unit = float(xp.linalg.vector_norm(features[:, -1])) or 1.0
@@ -33,9 +62,9 @@ class SoftmaxRegression:
         )
         self._squares = self._rough**2
 
-    def logits(self, points: Array) -> Array:
+    def logits(self, points: Array, rows: slice = slice(None)) -> Array:
         """Return the logits for a batch of A: (n_problems, n_outputs, n_rows)."""
-        return self.offsets + self._times(points, self.features.T)
+        return self.offsets[:, rows] + self._times(points, self.features[rows, :].T)
 
     def minimise(
         self,
@@ -47,86 +76,97 @@ class SoftmaxRegression:
     ) -> Array:
         """Solve one problem per row of ``weights``, to about that relative error."""
         backend, xp, weights = self.backend, self.backend.xp, weights[:, None, :]
-
-        def evaluate(point: Array, logits: Array) -> tuple[Array, Array, Array]:
-            partition = log_partition(logits, backend)
-            losses = partition - xp.sum(self.targets * logits, axis=1, keepdims=True)
-            value = _dot(weights, losses, backend) + penalty / 2 * _dot(
-                point, point, backend
-            )
-            pressure = None
-            if barrier:
-                pressure = barrier.pressure(logits)
-                value += _dot(weights, pressure**2, backend) / (2 * barrier.stiffness)
-            return value, xp.exp(logits - partition), pressure
-
-        point, logits = start, self.logits(start)
-        value, probabilities, pressure = evaluate(point, logits)
+        point, here = start, self._evaluate(start, weights, penalty, barrier)
         for _ in range(MAX_NEWTON_STEPS):
-            pull = self.targets - probabilities
-            pull = pull + barrier.force(pressure) if barrier else pull
-            descent = self._times(weights * pull, self.features) - penalty * point
-            hessian_times, diagonal = self._curvature(
-                probabilities, weights, penalty, barrier, pressure
-            )
+            hessian_times, diagonal = self._curvature(here.blocks, weights, penalty)
+            value, rounding, descent = here.value, here.rounding, here.descent
+            tension = self._tension(point, penalty)
             error = _dot(descent, descent / diagonal, backend)
-            size = penalty**2 * _dot(point, point / diagonal, backend)
+            size = _dot(tension, tension / diagonal, backend)
             if bool(xp.all(error <= tolerance**2 * size)):
                 break
             step = _conjugate_gradients(hessian_times, descent, diagonal, backend)
-            shift, slope = (
-                self._times(step, self.features.T),
-                _dot(step, descent, backend),
-            )
-            length = xp.ones_like(value)
-            rounding = 1e-15 * (value + _dot(weights, 1 + xp.abs(logits), backend))
+            slope, length = _dot(step, descent, backend), xp.ones_like(value)
+            del hessian_times
             for _ in range(MAX_HALVINGS):
-                trial = point + length * step, logits + length * shift
-                new_value, probabilities, pressure = evaluate(*trial)
-                enough = new_value <= value - 1e-4 * length * slope + rounding
+                del here  # its probabilities are the largest thing held
+                trial = point + length * step
+                here = self._evaluate(trial, weights, penalty, barrier)
+                enough = here.value <= value - 1e-4 * length * slope + rounding
                 if bool(xp.all(enough)):
                     break
                 length = xp.where(enough, length, length / 2)
-            (point, logits), value = trial, new_value
+            point = trial
             if bool(xp.all(slope <= rounding)):
                 break  # float64 cannot tell a better point from this one
         return point
 
+    def _evaluate(
+        self, point: Array, weights: Array, penalty: float, barrier: LabelBarrier | None
+    ) -> _Evaluation:
+        backend, xp = self.backend, self.backend.xp
+        tension = self._tension(point, penalty)
+        value, descent = _dot(point, tension, backend) / 2, -tension
+        magnitude, blocks = xp.zeros_like(value), []
+        per_row = min(point.shape[0] * point.shape[1], MAX_ENTRIES_PER_ROW)
+        for rows in block_slices(self.features.shape[0], per_row):
+            logits, targets = self.logits(point, rows), self.targets[:, rows]
+            shares, partition = weights[..., rows], log_partition(logits, backend)
+            losses = partition - xp.sum(targets * logits, axis=1, keepdims=True)
+            value += _dot(shares, losses, backend)
+            magnitude += _dot(shares, 1 + xp.abs(logits), backend)
+            probabilities = xp.exp(logits - partition)
+            pull, part, pressed = targets - probabilities, None, None
+            if barrier:
+                part = barrier.on(rows)
+                pressure = part.pressure(logits)
+                value += _dot(shares, pressure**2, backend) / (2 * part.stiffness)
+                pull, pressed = pull + part.force(pressure), pressure > 0
+            descent += self._times(shares * pull, self.features[rows, :])
+            rough = xp.astype(probabilities, self._rough.dtype, copy=False)
+            blocks.append(_Block(rows, rough, part, pressed))
+        return _Evaluation(value, 1e-15 * (value + magnitude), descent, blocks)
+
     def _curvature(
-        self,
-        probabilities: Array,
-        weights: Array,
-        penalty: float,
-        barrier: LabelBarrier | None,
-        pressure: Array,
+        self, blocks: list[_Block], weights: Array, penalty: float
     ) -> tuple[Callable[[Array], Array], Array]:
         """Return the product with the Hessian, and a diagonal that resembles it."""
         xp, rough = self.backend.xp, self._rough
         heaviest = float(xp.max(weights))
         scale = self._unit**2 * heaviest
         weights = xp.astype(weights / heaviest, rough.dtype)
-        probabilities = xp.astype(probabilities, rough.dtype)
-        spread = probabilities * (1 - probabilities)
-        if barrier:
-            stiffness = barrier.stiffness * xp.astype(pressure > 0, xp.float64)
+
+        def block_times(block: _Block, direction: Array) -> Array:
+            shift = self._times(direction, rough[block.rows, :].T)
+            change = block.probabilities * shift
+            change -= block.probabilities * xp.sum(change, axis=1, keepdims=True)
+            if barrier := block.barrier:
+                squeeze = xp.astype(block.pressed, xp.float64) * barrier.margins(shift)
+                push = barrier.stiffness * barrier.force(squeeze)
+                change += xp.astype(push, rough.dtype)
+            return self._times(weights[..., block.rows] * change, rough[block.rows, :])
 
         def hessian_times(direction: Array) -> Array:
             size = xp.sqrt(_dot(direction, direction, self.backend)) + 1e-300
-            shift = self._times(xp.astype(direction / size, rough.dtype), rough.T)
-            change = probabilities * shift
-            change -= probabilities * xp.sum(change, axis=1, keepdims=True)
-            if barrier:
-                push = barrier.force(stiffness * barrier.margins(shift))
-                change += xp.astype(push, rough.dtype)
-            return (
-                scale * size * self._times(weights * change, rough)
-                + penalty * direction
-            )
+            unit = xp.astype(direction / size, rough.dtype)
+            image = sum(block_times(block, unit) for block in blocks)
+            return scale * size * image + self._tension(direction, penalty)
 
         # One diagonal for all classes keeps every step's sum over the classes at 0.
-        spread = weights * xp.mean(spread, axis=1, keepdims=True)
-        diagonal = xp.astype(self._times(spread, self._squares), xp.float64)
-        return hessian_times, scale * diagonal + penalty
+        spreads = [
+            xp.mean(b.probabilities * (1 - b.probabilities), axis=1, keepdims=True)
+            for b in blocks
+        ]
+        diagonal = self._times(weights * xp.concat(spreads, axis=2), self._squares)
+        diagonal = scale * xp.astype(diagonal, xp.float64) + penalty
+        if self.drift is not None:
+            diagonal += xp.abs(xp.linalg.diagonal(self.drift))
+        return hessian_times, diagonal
+
+    def _tension(self, points: Array, penalty: float) -> Array:
+        """Return the gradient of the quadratic penalty."""
+        ridge = penalty * points
+        return ridge if self.drift is None else ridge + self._times(points, self.drift)
 
     def _times(self, batch: Array, matrix: Array) -> Array:
         # One large product is faster than a stack of small ones.

@@ -36,7 +36,7 @@ def output_method(head: Any) -> str:
 def outputs_of(head: Any, X: Any) -> HostArray:
     """Return the head's outputs in float64, of shape (n_rows, n_outputs)."""
     outputs = ask(head, output_method(head), X)
-    return outputs.astype(np.float64).reshape(len(outputs), -1)
+    return outputs.astype(np.float64, copy=False).reshape(len(outputs), -1)
 
 
 def winners(outputs: HostArray) -> HostArray:

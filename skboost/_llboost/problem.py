@@ -10,9 +10,12 @@ from skboost._llboost.search_space import SearchSpace
 
 @dataclass(frozen=True)
 class Protected:
-    """Protected rows that a perturbation can move: their outputs, and their weights."""
+    """Protected rows that a perturbation can move: their outputs, and their weights.
 
-    outputs: HostArray
+    Rows without outputs only stand for the real ones, whose squared drift they share.
+    """
+
+    outputs: HostArray | None
     weights: HostArray
 
 

@@ -1,5 +1,6 @@
 """A dense or sparse matrix on the host that multiplies arrays on a device."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Self
@@ -8,6 +9,12 @@ import numpy as np
 from scipy import sparse
 
 from skboost._llboost.device import Array, Backend, HostArray, block_slices
+
+# What check_array makes of features.
+FEATURE_FORMAT: dict[str, Any] = {
+    "accept_sparse": "csr",
+    "dtype": [np.float64, np.float32],
+}
 
 
 @dataclass(frozen=True)
@@ -35,24 +42,28 @@ class Rows:
     @property
     def precision(self) -> float:
         """The relative rounding error that the stored entries carry."""
-        return float(np.finfo(self.matrix.dtype).eps)
+        return precision_of(self.matrix.dtype)
 
-    def host(self, rows: slice = slice(None), dtype: str = "float64") -> Any:
+    def host(self, rows: slice = slice(None)) -> Any:
         """Form some rows on the host, sparse if the matrix is."""
         part = self.matrix[rows]
         if self.intercept:
             stack = sparse.hstack if self.is_sparse else np.hstack
-            part = stack([part, np.ones((part.shape[0], 1), dtype)])
+            part = stack([part, np.ones((part.shape[0], 1))])
         if self.is_sparse:
-            part = sparse.csr_array(part, dtype=dtype)
+            part = sparse.csr_array(part, dtype=np.float64)
         return part if self.scale is None else part * self.scale[rows, None]
 
-    def blocks(self, dtype: str = "float64") -> Iterator[tuple[slice, Array]]:
-        """Yield each block's place, and its rows as a dense array on the device."""
+    def host_blocks(self) -> Iterator[tuple[slice, HostArray]]:
+        """Yield each block's place, and its rows as a dense array."""
         for rows in block_slices(*self.shape):
-            part = self.host(rows, dtype)
-            part = part.toarray() if self.is_sparse else part
-            yield rows, self.backend.asarray(part, dtype)
+            part = self.host(rows)
+            yield rows, part.toarray() if self.is_sparse else part
+
+    def blocks(self) -> Iterator[tuple[slice, Array]]:
+        """Yield the same on the device."""
+        for rows, part in self.host_blocks():
+            yield rows, self.backend.asarray(part)
 
     def transposed(self) -> Self:
         """Return the transpose."""
@@ -71,14 +82,22 @@ class Rows:
             return self.backend.asarray(self.host().T @ self.backend.to_host(other))
         return sum(block.T @ other[rows, :] for rows, block in self.blocks())
 
-    def gram(self, dtype: str = "float64") -> Array:
-        """Return ``self.T @ self`` in float64, from dense products in ``dtype``."""
+    def gram(self) -> Array:
+        """Return ``self.T @ self``."""
         if self.is_sparse:
             matrix = self.host()
             return self.backend.asarray((matrix.T @ matrix).toarray())
-        xp = self.backend.xp
-        products = (block.T @ block for _, block in self.blocks(dtype))
-        return sum(xp.astype(product, xp.float64) for product in products)
+        return sum(block.T @ block for _, block in self.blocks())
+
+
+def precision_of(dtype: Any) -> float:
+    """Return the relative rounding of a type, once in ``FEATURE_FORMAT``."""
+    return float(np.finfo(np.float32 if dtype == np.float32 else np.float64).eps)
+
+
+def count_entries(matrix: Any) -> int:
+    """Count the entries that a dense or sparse matrix stores."""
+    return matrix.nnz if sparse.issparse(matrix) else math.prod(matrix.shape)
 
 
 def stack_rows(top: Any, bottom: Any) -> Any:

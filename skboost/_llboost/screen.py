@@ -50,6 +50,8 @@ class Screen:
     Rows with a positive stake come first, or after one short stage of others.
     """
 
+    block_size = 2048  # candidates to draw at a time
+
     def __init__(
         self,
         features: Array,

@@ -1,12 +1,13 @@
 """The directions that the protected rows occupy, which a perturbation must avoid."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Integral
+from typing import Self
 
 import numpy as np
 
-from skboost._llboost.device import Array, HostArray, block_slices
+from skboost._llboost.device import Array, Backend, HostArray, block_slices
 from skboost._llboost.rows import Rows
 
 # A Gram matrix squares the condition number. Its eigenvectors are good enough for
@@ -51,6 +52,14 @@ class Subspace:
     spectrum: HostArray
     exact: bool
 
+    def leading(self, rank: float | None) -> Self:
+        """Keep the directions that ``rank`` asks for."""
+        held = count_directions(self.spectrum, rank)
+        if held == self.basis.size:
+            return self
+        basis = replace(self.basis, matrix=self.basis.matrix[:, :held])
+        return replace(self, basis=basis, exact=False)
+
     def remove_from(self, vectors: Array) -> Array:
         """Project rows onto the orthogonal complement."""
         # The second pass removes what rounding left of a large parallel part.
@@ -61,7 +70,7 @@ class Subspace:
 
 def count_directions(spectrum: HostArray, rank: float | None) -> int:
     """Count the directions that ``rank`` asks for: all, a number or an energy share."""
-    if rank is None:
+    if rank is None or len(spectrum) == 0:
         return len(spectrum)
     if isinstance(rank, Integral):
         return min(int(rank), len(spectrum))
@@ -69,28 +78,28 @@ def count_directions(spectrum: HostArray, rank: float | None) -> int:
     return int(np.searchsorted(energy, rank * energy[-1])) + 1
 
 
-def empty_subspace(rows: Rows) -> Subspace:
-    """Return the subspace that holds no direction of ``rows``."""
-    return Subspace(
-        Basis(rows.backend.zeros(rows.shape[1], 0)), np.zeros(0), exact=False
-    )
+def empty_subspace(n_features: int, backend: Backend) -> Subspace:
+    """Return the subspace that holds no direction."""
+    return Subspace(Basis(backend.zeros(n_features, 0)), np.zeros(0), exact=False)
 
 
-def find_subspace(rows: Rows, rank: float | None) -> Subspace:
-    """Factorise ``rows`` by their Gram matrix where that is accurate, else by QR."""
+def find_subspace(rows: Rows, precision: float, n_samples: int) -> Subspace:
+    """Factorise ``rows`` by their Gram matrix where that is accurate, else by QR.
+
+    They stand for ``n_samples`` rows whose entries were rounded to ``precision``.
+    """
     backend, xp = rows.backend, rows.backend.xp
     wide = rows.shape[0] < rows.shape[1]
     tall = rows.transposed() if wide else rows
     # Only a large sparse matrix keeps its basis as combinations of its own rows.
     implicit = rows.is_sparse and math.prod(rows.shape) > DENSE_ENTRIES
 
-    spectrum, vectors = _gram_spectrum(tall, rank)
-    noise = _rounding_noise(rows, float(np.sum(spectrum**2)))
-    n_nonzero = int(np.sum(spectrum > max(GRAM_RESOLUTION * spectrum[0], noise)))
-    if (
-        count_directions(spectrum, rank) >= n_nonzero
-        and _norm_along(tall, vectors[:, n_nonzero:]) > noise
-    ):
+    energy, vectors = xp.linalg.eigh(tall.gram())
+    spectrum = np.sqrt(np.maximum(backend.to_host(energy)[::-1], 0))
+    vectors = xp.flip(vectors, axis=1)
+    noise = _rounding_noise(rows, float(np.sum(spectrum**2)), precision, n_samples)
+    rank = int(np.sum(spectrum > max(GRAM_RESOLUTION * spectrum[0], noise)))
+    if _norm_along(tall, vectors[:, rank:]) > noise:
         if wide and not implicit:
             # Directions rebuilt from the rows would lose their orthogonality.
             whole = xp.concat([block for _, block in tall.blocks()])
@@ -100,51 +109,27 @@ def find_subspace(rows: Rows, rank: float | None) -> Subspace:
             _, values, right = xp.linalg.svd(_triangle(tall), full_matrices=False)
             vectors = right.T
         spectrum = backend.to_host(values)
-        n_nonzero = int(np.sum(spectrum > noise))
+        rank = int(np.sum(spectrum > noise))
 
-    held = min(count_directions(spectrum, rank), n_nonzero)
-    vectors = xp.asarray(vectors[:, :held], copy=True)  # contiguous, for BLAS
+    vectors = xp.asarray(vectors[:, :rank], copy=True)  # contiguous, for BLAS
     if wide:
-        vectors = vectors / backend.asarray(spectrum[:held])
+        vectors = vectors / backend.asarray(spectrum[:rank])
         basis = Basis(vectors, tall) if implicit else Basis(tall.dot(vectors))
     else:
         basis = Basis(vectors)
-    return Subspace(basis, spectrum[:n_nonzero], exact=held == n_nonzero)
+    return Subspace(basis, spectrum[:rank], exact=True)
 
 
-def _gram_spectrum(rows: Rows, rank: float | None) -> tuple[HostArray, Array]:
-    """Return falling singular values and their vectors, in float32 if that will do."""
-    backend = rows.backend
-
-    def decompose(gram: Array) -> tuple[HostArray, Array]:
-        energy, vectors = backend.xp.linalg.eigh(gram)
-        values = np.sqrt(np.maximum(backend.to_host(energy)[::-1], 0))
-        return values, backend.xp.flip(vectors, axis=1)
-
-    # Truncating a long float32 matrix needs no more than float32 products, at half the
-    # time, provided that the first direction left out is far above their rounding.
-    if (
-        rank is not None
-        and rows.precision > 1e-8
-        and math.prod(rows.shape) > DENSE_ENTRIES
-    ):
-        with np.errstate(over="ignore", invalid="ignore"):
-            gram = rows.gram("float32")
-        if 1e-20 < float(backend.xp.linalg.trace(gram)) < 1e30:
-            spectrum, vectors = decompose(gram)
-            left_out = spectrum[count_directions(spectrum, rank) :]
-            if len(left_out) and left_out[0] ** 2 > 0.01 * np.mean(spectrum**2):
-                return spectrum, vectors
-    return decompose(rows.gram())
-
-
-def _rounding_noise(rows: Rows, energy: float) -> float:
+def _rounding_noise(
+    rows: Rows, energy: float, precision: float, n_samples: int
+) -> float:
     """Return the singular value that rounding alone could give ``rows``."""
     ones = rows.shape[0] if rows.scale is None else float(np.sum(rows.scale**2))
     # Rounding every entry moves a singular value by at most eps * |X|_F, and the
     # intercept's column is exact.
-    stored = rows.precision * math.sqrt(max(energy - rows.intercept * ones, 0))
-    computed = 4 * np.finfo(np.float64).eps * math.sqrt(max(rows.shape) * energy)
+    stored = precision * math.sqrt(max(energy - rows.intercept * ones, 0))
+    length = max(n_samples, rows.shape[1])
+    computed = 4 * np.finfo(np.float64).eps * math.sqrt(length * energy)
     return max(stored, float(computed))
 
 

@@ -26,6 +26,7 @@ class Regression:
 
     kind = "regressor"
     multi_output = True
+    needs_rows = False  # squared drift depends on their Gram matrix alone
     default_scoring = "neg_mean_squared_error"
     accepts = staticmethod(is_regressor)
 
@@ -79,6 +80,7 @@ class Classification:
 
     kind = "classifier"
     multi_output = False
+    needs_rows = True  # for their labels, and their KL divergence
     default_scoring = "accuracy"
     accepts = staticmethod(is_classifier)
 

@@ -9,11 +9,21 @@ import array_api_strict
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
-from problems import KINDS, SOLVERS, boost, fit_head, make_data, outputs
+from problems import KINDS, SOLVERS, boost, booster_for, fit_head, make_data, outputs
 from scipy import sparse, stats
+from sklearn.frozen import FrozenEstimator
 from test_scoring import BATCHED
 
-from skboost._llboost import boosting, device, newton, subspace
+from skboost import FeatureSubspace
+from skboost._llboost import (
+    boosting,
+    device,
+    feature_subspace,
+    flips,
+    moments,
+    newton,
+    subspace,
+)
 
 
 class StrictBackend(device.Backend):
@@ -26,7 +36,7 @@ class StrictBackend(device.Backend):
 
 def open_strict(_, seed):
     place, rng = array_api_strict.Device("device1"), device.cpu_backend(seed).rng
-    return nullcontext(StrictBackend("device1", array_api_strict, place, rng))
+    return nullcontext(StrictBackend("device1", array_api_strict, place, rng, 2**40))
 
 
 def custom(model, X, y):
@@ -79,6 +89,52 @@ def test_strict_device_matches_numpy(case, solver, monkeypatch):
     assert_allclose(model.perturbation_, expected.perturbation_, rtol=1e-4, atol=1e-6)
     for name, column in expected.search_results_.items():
         assert_allclose(model.search_results_[name], column, rtol=1e-4)
+
+
+def summarise(convert, dtype, layout, **options):
+    X = np.random.default_rng(0).normal(size=(5 if layout == "few" else 6000, 20))
+    X[:, 1] += 1e9 * X[:, 0] * (layout == "collinear")
+    batches = map(convert, np.array_split((10 * X).astype(dtype), 3))
+    return FeatureSubspace.from_batches(batches, **options)
+
+
+STREAMS = [
+    (dtype, layout)
+    for dtype in ("float32", "float64", "int64")
+    for layout in ("few", "many", "collinear")
+]
+
+
+@pytest.mark.parametrize(("dtype", "layout"), STREAMS)
+def test_batches_on_the_strict_device_match_numpy(dtype, layout, monkeypatch):
+    monkeypatch.setattr(moments, "SINGLE_PRECISION_ENTRIES", 1)
+    expected = summarise(np.asarray, dtype, layout).spectrum()
+    monkeypatch.setattr(feature_subspace, "open_backend", open_strict)
+    place = array_api_strict.Device("device1")
+    for convert in (np.asarray, lambda X: array_api_strict.asarray(X, device=place)):
+        assert_allclose(summarise(convert, dtype, layout).spectrum(), expected, 1e-5)
+
+
+def fit_summarised(kind, solver, monkeypatch, **parameters):
+    """Take the paths of a large job: by class, in blocks, and against a summary."""
+    monkeypatch.setattr(flips, "MANY_CLASSES", 3)
+    monkeypatch.setattr(flips, "MANY_ROWS", 1)
+    monkeypatch.setattr(device, "BLOCK_ENTRIES", 200)
+    data = make_data(kind, n_train=60)
+    protect, head = FeatureSubspace.from_array(data.X), FrozenEstimator(fit_head(data))
+    model = booster_for(head, protect=protect, rank=10, solver=solver, **parameters)
+    return model.fit(data.X_val, data.y_val)
+
+
+@pytest.mark.parametrize("solver", SOLVERS)
+@pytest.mark.parametrize("kind", ["regression", "multiclass"])
+def test_large_jobs_on_the_strict_device_match_numpy(kind, solver, monkeypatch):
+    expected = fit_summarised(kind, solver, monkeypatch).perturbation_
+    monkeypatch.setattr(boosting, "open_backend", open_strict)
+    model = fit_summarised(kind, solver, monkeypatch)
+    assert model.device_ == "device1"
+    assert expected.any()
+    assert_allclose(model.perturbation_, expected, rtol=1e-4, atol=1e-6)
 
 
 def fake_cupy(count):
@@ -186,3 +242,27 @@ def test_gpu_inputs_choose_the_gpu_and_leave_a_host_model(library, cupy):
     assert b"cupy" not in pickle.dumps(model)
     expected = outputs(boost(head, data), data.X_test)
     assert_allclose(outputs(model, on_gpu.X_test), expected, atol=1e-3)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("dtype", "layout"), STREAMS)
+def test_gpu_batches_give_the_summary_of_the_cpu(dtype, layout, cupy, monkeypatch):
+    monkeypatch.setattr(moments, "SINGLE_PRECISION_ENTRIES", 1)
+    expected = summarise(np.asarray, dtype, layout).spectrum()
+    for convert, name in (
+        (cupy.asarray, "auto"),
+        (cupy.asarray, "cpu"),
+        (np.asarray, "cuda"),
+    ):
+        summary = summarise(convert, dtype, layout, device=name)
+        assert b"cupy" not in pickle.dumps(summary)
+        assert_allclose(summary.spectrum(), expected, 1e-4)
+
+
+@pytest.mark.gpu
+@pytest.mark.usefixtures("cupy")
+@pytest.mark.parametrize("solver", SOLVERS)
+def test_gpu_large_jobs_improve_the_head(solver, monkeypatch):
+    model = fit_summarised("multiclass", solver, monkeypatch, device="cuda")
+    assert model.device_ == "cuda:0"
+    assert model.best_score_ > model.baseline_score_

@@ -19,7 +19,6 @@ from torch import nn
 from torch.utils.data import DataLoader, StackDataset, TensorDataset
 
 from skboost import LLBoostClassifier, LLBoostRegressor
-from skboost._llboost.moments import condense
 from skboost.nn import boost_model, extract_features
 
 DATA = make_data("multiclass", n_val=200, n_features=6)
@@ -147,14 +146,6 @@ def test_streamed_rows_give_the_same_regressor_in_less_memory():
     assert_allclose(booster.perturbation_, hoarded.perturbation_, atol=1e-3)
     drift = (run(boosted, rows) - run(model, rows)).abs().max().item()
     assert booster.train_drift_ == pytest.approx(drift, rel=1e-3)
-
-
-def test_condensed_rows_have_the_same_moments():
-    rows = np.random.default_rng(0).normal(5, 1, size=(500, 7))
-    few, weights = condense(np.array_split(rows, 31))
-    few, rows = (np.column_stack([part, np.ones(len(part))]) for part in (few, rows))
-    assert len(few) == 14
-    assert_allclose(few.T * weights @ few, rows.T @ rows)
 
 
 def test_half_precision_is_reported_with_the_figure():

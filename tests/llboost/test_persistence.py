@@ -8,7 +8,7 @@ from problems import boost, make_data
 from sklearn.linear_model import LogisticRegression
 from sklearn.multiclass import OneVsRestClassifier
 
-from skboost import LLBoostClassifier, LLBoostRegressor, make_head
+from skboost import FeatureSubspace, LLBoostClassifier, LLBoostRegressor, make_head
 
 
 class Recorder(pickle.Unpickler):
@@ -46,3 +46,14 @@ def test_pickles_hold_only_these_classes_and_fields():
     assert set(vars(classifier.estimator_)) == {"coef", "intercept", "classes", "link"}
     link = {"head", "columns", "inverse", "intercept", "is_sparse"}
     assert set(vars(classifier.estimator_.link)) == link
+
+
+def test_a_subspace_is_stored_as_plain_fields():
+    subspace = FeatureSubspace.from_array(make_data("binary", n_train=200).X)
+    spectrum = subspace.spectrum()
+    recorder = Recorder(pickle.dumps(subspace))
+    loaded = recorder.load()
+    assert recorder.paths == {"skboost._llboost.feature_subspace.FeatureSubspace"}
+    fields = {"rows", "weights", "n_samples", "precision", "radius", "feature_names"}
+    assert set(loaded.__getstate__()) == fields
+    assert loaded.spectrum().tolist() == spectrum.tolist()

@@ -9,7 +9,8 @@ from paper import plain_search
 from problems import boost, fit_head, make_data, weights_of, with_ones
 from scipy import stats
 
-from skboost._llboost import accuracy_search, screen
+from skboost._llboost import accuracy_search, flips, screen
+from skboost._llboost.class_screen import ClassScreen
 from skboost._llboost.device import cpu_backend
 from skboost._llboost.screen import Screen
 from skboost._llboost.sphere import reveal
@@ -41,6 +42,7 @@ def custom(model, X, y):
         ("multiclass", (40, 200, 20), 5, 0.3, None, accuracy, 4096),  # most dropped
         ("multiclass", (15, 60, 40), 15, 2.0, None, accuracy, 45),  # partly screened
         ("multiclass", (15, 60, 40), 15, 2.0, None, accuracy, 1),  # not screened
+        ("multiclass", (15, 30, 60), 15, 2.0, None, accuracy, None),  # by class
         ("regression", (10, 20, 60), 10, 2.0, None, squared, 0),
         ("multi-output", (30, 40, 20), 6, 1.0, "neg_mean_absolute_error", absolute, 0),
         ("regression", (10, 20, 40), 10, 2.0, custom, absolute, 0),
@@ -50,7 +52,10 @@ def test_winners_follow_the_law_of_the_plain_loop(
     kind, sizes, rank, gamma, scoring, measure, max_margins, monkeypatch
 ):
     monkeypatch.setattr(screen, "MAX_MARGINS", max_margins)
-    monkeypatch.setattr(accuracy_search, "CANDIDATES_PER_BLOCK", 16)
+    monkeypatch.setattr(Screen, "block_size", 16)
+    if max_margins is None:
+        monkeypatch.setattr(flips, "MANY_CLASSES", 3)
+        monkeypatch.setattr(flips, "MANY_ROWS", 1)
     monkeypatch.setattr(accuracy_search, "ROWS_PER_BLOCK", 16)
     data = make_data(kind, *sizes)
     head = fit_head(data)
@@ -85,14 +90,18 @@ def test_winners_follow_the_law_of_the_plain_loop(
     assert stats.ttest_ind(*gains).pvalue > 1e-3
 
 
-@pytest.mark.parametrize("n_directions", [3, 40])
-def test_the_screen_bounds_uniform_points_exactly(n_directions):
+@pytest.mark.parametrize("kind", [Screen, ClassScreen])
+@pytest.mark.parametrize(("n_classes", "n_directions"), [(3, 3), (3, 40), (12, 12)])
+def test_the_screen_bounds_uniform_points_exactly(kind, n_classes, n_directions):
     rng, backend, n_dimensions = np.random.default_rng(0), cpu_backend(0), 150
     features = rng.normal(size=(70, n_directions))
     features /= np.linalg.norm(features, axis=1, keepdims=True) * np.sqrt(2)
-    contrasts = rng.permuted(np.tile([[1], [-1], [0]], 70), axis=0)
+    # Classes meet unequal numbers of rows, and of many the first meets none.
+    contrasts, odds = np.zeros((n_classes, 70)), np.arange(n_classes) + (n_classes < 4)
+    for column in contrasts.T:
+        column[rng.choice(n_classes, 2, replace=False, p=odds / odds.sum())] = 1, -1
     thresholds, stakes = rng.uniform(0, 0.1, 70), np.repeat([1.0, -1.0], [20, 50])
-    sieve = Screen(features, contrasts, thresholds, stakes, n_dimensions, backend)
+    sieve = kind(features, contrasts, thresholds, stakes, n_dimensions, backend)
 
     hopefuls = sieve.draw(5000, floor=-np.inf)
     points, remainders = sieve.complete(hopefuls, np.arange(5000))
