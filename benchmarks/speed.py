@@ -15,7 +15,7 @@ from sklearn.frozen import FrozenEstimator
 from sklearn.linear_model import LogisticRegression
 from tables import split
 from threadpoolctl import threadpool_limits
-from torch_search import torch_search
+from torch_search import TorchSearch, held_directions
 
 from skboost import LLBoostClassifier
 
@@ -29,7 +29,11 @@ def random_search(train, val, rank, multiples, batch_sizes, repeats):
     scale = np.linalg.norm(weights) / np.sqrt(weights.shape[1])
 
     # The baseline's time does not depend on gamma. It gets its best batch size.
-    baseline = partial(torch_search, head, train[0], *val, scale, rank)
+    def baseline(n_candidates, batch_size):
+        held = held_directions(train[0], rank)
+        search = TorchSearch(head.coef_, head.intercept_, held, *val)
+        return search(scale, n_candidates, batch_size)
+
     trial = 8 * max(batch_sizes)
     batch = min(batch_sizes, key=lambda b: seconds(partial(baseline, trial, b), 3))
     found = []
