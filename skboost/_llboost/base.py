@@ -1,7 +1,6 @@
 """What the regressor and the classifier share: which rows are which, and ``fit``."""
 
 import copy
-import warnings
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, ClassVar, Self
@@ -27,9 +26,10 @@ from skboost._llboost.inputs import (
     count_rows,
     is_mapped,
 )
-from skboost._llboost.networks import as_net_input, is_network, is_skorch
+from skboost._llboost.networks import as_net_input, is_skorch
 from skboost._llboost.rows import FEATURE_FORMAT
 from skboost._llboost.tasks import Task
+from skboost._llboost.ways import check_way, resolve_preserve
 
 
 class HostScoreMixin:
@@ -129,12 +129,11 @@ class BaseLLBoost(MetaEstimatorMixin, BaseEstimator):
         """
         model = self._check_setup(X_val, y_val, sample_weight_val)
         rng = check_random_state(self.random_state)
-        summarised = isinstance(self.protect, FeatureSubspace)
         settings = Settings(
             self.solver,
             self.gamma,
             self.rank,
-            "outputs" if summarised else getattr(self, "preserve", "outputs"),
+            resolve_preserve(getattr(self, "preserve", "outputs"), self.protect),
             self.n_candidates,
             self.scoring,
             self.device,
@@ -145,7 +144,8 @@ class BaseLLBoost(MetaEstimatorMixin, BaseEstimator):
         raw = _takes_raw_rows(model)
         given = self._check_sample(X, y, sample_weight, "", raw)
         sample, mask = given.weighted_rows(), None
-        if summarised:
+        protected: Any
+        if isinstance(self.protect, FeatureSubspace):
             names = getattr(self, "feature_names_in_", None)
             self.protect._check_columns(self.n_features_in_, names, "X")
             protected, validation = self.protect, sample
@@ -218,51 +218,8 @@ class BaseLLBoost(MetaEstimatorMixin, BaseEstimator):
                 f"{type(self).__name__} needs a {self._task.kind} as its head, and "
                 f"{name} is not one."
             )
-        if (X_val is None) != (y_val is None):
-            raise ValueError("X_val and y_val must be given together.")
-        if X_val is None and sample_weight_val is not None:
-            raise ValueError("sample_weight_val needs X_val and y_val.")
-        if X_val is not None and self.protect is not None:
-            raise ValueError(
-                "Give X_val or protect, not both. With protect, pass the validation "
-                "rows as X; with X_val, pass the protected rows as X."
-            )
-        if wrappers.is_frozen(model):
-            check_is_fitted(model)
-            if X_val is None and self.protect is None:
-                raise ValueError(
-                    "A frozen head needs to know which rows to protect. Either call "
-                    "fit(X_train, y_train, X_val=..., y_val=...), or set "
-                    "protect=X_train and call fit on the validation rows."
-                )
-        elif self.protect is not None or is_skorch(wrappers.layers(model)[-1]):
-            raise ValueError(
-                "With protect, or a skorch net, the head must be fitted already: wrap "
-                "it in sklearn.frozen.FrozenEstimator."
-            )
-        elif wrappers.is_fitted(model):
-            warnings.warn(
-                "The head is already fitted, but will be cloned and fitted again. To "
-                "boost it as it is, wrap it in sklearn.frozen.FrozenEstimator.",
-                UserWarning,
-                stacklevel=3,
-            )
-        if isinstance(self.protect, FeatureSubspace):
-            self._check_subspace_serves(model)
+        check_way(model, self.protect, X_val, y_val, sample_weight_val)
         return model
-
-    def _check_subspace_serves(self, model: Any) -> None:
-        if wrappers.transformers(model) or is_network(wrappers.layers(model)[-1]):
-            raise ValueError(
-                "A FeatureSubspace cannot pass through a Pipeline's transformers or a "
-                "network's hidden layers. Either set protect to the rows, or boost the "
-                "last step alone, and summarise the features that it takes."
-            )
-        if getattr(self, "preserve", None) == "labels":
-            raise ValueError(
-                "preserve='labels' needs the protected rows, and a FeatureSubspace "
-                "does not hold them. Set protect to the rows, or preserve='outputs'."
-            )
 
     def _check_sample(
         self, X: Any, y: Any, weights: Any, suffix: str, raw: bool

@@ -78,6 +78,11 @@ class Backend:
         """Return zeros on the device."""
         return self.xp.zeros(shape, dtype=getattr(self.xp, dtype), device=self.device)
 
+    def times(self, batch: Array, matrix: Array) -> Array:
+        """Return ``batch @ matrix`` as one product, which is faster than a stack."""
+        flat = self.xp.reshape(batch, (-1, batch.shape[2])) @ matrix
+        return self.xp.reshape(flat, (*batch.shape[:2], -1))
+
     def normal(self, *shape: int) -> Array:
         """Draw standard normal float32 numbers."""
         return self.asarray(

@@ -86,7 +86,7 @@ class LLBoostRegressor(HostScoreMixin, RegressorMixin, BaseLLBoost):
         The rows of X that were set aside, if ``fit`` split it.
     n_features_in_ : int
         The number of columns of X, if it has columns.
-    feature_names_in_ : ndarray of shape (n_features_in_,)
+    feature_names_in_ : ndarray of shape (`n_features_in_`,)
         Their names, if they are all strings.
 
     See Also

@@ -86,14 +86,13 @@ class LiveRows:
     def gains(self, points: Array, floor: float) -> Array:
         """Return each candidate's gain, or -inf once it cannot pass ``floor``."""
         backend, xp = self.backend, self.backend.xp
-        size, n_outputs, n_directions = points.shape
+        size = points.shape[0]
         # Start from every live row being right, and pay for each one that is not.
         bounds, alive = np.full(size, self.on_offer), np.arange(size)
         for rows in block_slices(
             self._labels.shape[0], BLOCK_ENTRIES // ROWS_PER_BLOCK
         ):
-            changes = xp.reshape(points, (-1, n_directions)) @ self._rough[rows, :].T
-            outputs = xp.reshape(changes, (len(alive), n_outputs, -1))
+            outputs = backend.times(points, self._rough[rows, :].T)
             outputs += self._outputs[:, rows]
             wrong = predicted_labels(outputs, backend) != self._labels[rows]
             bounds[alive] -= backend.to_host(

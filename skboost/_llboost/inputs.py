@@ -121,4 +121,4 @@ def check_parameters(parameters: dict[str, Any]) -> None:
     for name, (allowed, accepts) in _RULES.items():
         if name in parameters and not accepts(parameters[name]):
             raise ValueError(f"{name} must be {allowed}, got {parameters[name]!r}.")
-    check_device(parameters["device"])
+    check_device(parameters.get("device", "cpu"))

@@ -64,7 +64,9 @@ class SoftmaxRegression:
 
     def logits(self, points: Array, rows: slice = slice(None)) -> Array:
         """Return the logits for a batch of A: (n_problems, n_outputs, n_rows)."""
-        return self.offsets[:, rows] + self._times(points, self.features[rows, :].T)
+        return self.offsets[:, rows] + self.backend.times(
+            points, self.features[rows, :].T
+        )
 
     def minimise(
         self,
@@ -122,7 +124,7 @@ class SoftmaxRegression:
                 pressure = part.pressure(logits)
                 value += _dot(shares, pressure**2, backend) / (2 * part.stiffness)
                 pull, pressed = pull + part.force(pressure), pressure > 0
-            descent += self._times(shares * pull, self.features[rows, :])
+            descent += self.backend.times(shares * pull, self.features[rows, :])
             rough = xp.astype(probabilities, self._rough.dtype, copy=False)
             blocks.append(_Block(rows, rough, part, pressed))
         return _Evaluation(value, 1e-15 * (value + magnitude), descent, blocks)
@@ -137,14 +139,16 @@ class SoftmaxRegression:
         weights = xp.astype(weights / heaviest, rough.dtype)
 
         def block_times(block: _Block, direction: Array) -> Array:
-            shift = self._times(direction, rough[block.rows, :].T)
+            shift = self.backend.times(direction, rough[block.rows, :].T)
             change = block.probabilities * shift
             change -= block.probabilities * xp.sum(change, axis=1, keepdims=True)
             if barrier := block.barrier:
                 squeeze = xp.astype(block.pressed, xp.float64) * barrier.margins(shift)
                 push = barrier.stiffness * barrier.force(squeeze)
                 change += xp.astype(push, rough.dtype)
-            return self._times(weights[..., block.rows] * change, rough[block.rows, :])
+            return self.backend.times(
+                weights[..., block.rows] * change, rough[block.rows, :]
+            )
 
         def hessian_times(direction: Array) -> Array:
             size = xp.sqrt(_dot(direction, direction, self.backend)) + 1e-300
@@ -157,7 +161,9 @@ class SoftmaxRegression:
             xp.mean(b.probabilities * (1 - b.probabilities), axis=1, keepdims=True)
             for b in blocks
         ]
-        diagonal = self._times(weights * xp.concat(spreads, axis=2), self._squares)
+        diagonal = self.backend.times(
+            weights * xp.concat(spreads, axis=2), self._squares
+        )
         diagonal = scale * xp.astype(diagonal, xp.float64) + penalty
         if self.drift is not None:
             diagonal += xp.abs(xp.linalg.diagonal(self.drift))
@@ -166,12 +172,11 @@ class SoftmaxRegression:
     def _tension(self, points: Array, penalty: float) -> Array:
         """Return the gradient of the quadratic penalty."""
         ridge = penalty * points
-        return ridge if self.drift is None else ridge + self._times(points, self.drift)
-
-    def _times(self, batch: Array, matrix: Array) -> Array:
-        # One large product is faster than a stack of small ones.
-        flat = self.backend.xp.reshape(batch, (-1, batch.shape[2])) @ matrix
-        return self.backend.xp.reshape(flat, (*batch.shape[:2], -1))
+        return (
+            ridge
+            if self.drift is None
+            else ridge + self.backend.times(points, self.drift)
+        )
 
 
 def _conjugate_gradients(

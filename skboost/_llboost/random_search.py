@@ -68,26 +68,13 @@ def _search_in_blocks(
 ) -> Candidate:
     """Draw only the coordinates that the validation rows feel."""
     backend, xp, space = problem.backend, problem.backend.xp, problem.space
-    n_outputs = problem.outputs.shape[0]
-    outputs = backend.asarray(problem.outputs)
-    # A quadratic score needs the rows only through their second moments.
+    n_outputs, n_rows = problem.outputs.shape
     if isinstance(metric, Quadratic):
-        weighted = space.features * metric.shares[:, None]
-        errors = outputs - metric.targets
-        constant = errors**2 @ metric.shares
-        unit = float(xp.max(constant)) or 1.0  # keeps squares within float32's range
-        linear = xp.astype(2 * gamma / unit * errors @ weighted, xp.float32)
-        matrix = xp.astype(gamma**2 / unit * weighted.T @ space.features, xp.float32)
+        score, width = _quadratic_scorer(problem, metric, gamma), space.size
     else:
-        # Copies of a row are computed once, so that rounding cannot rank them.
-        first = backend.asarray(
-            np.unique(problem.groups, return_index=True)[1], "int64"
-        )
-        matrix = xp.astype(gamma * xp.take(space.features, first, axis=0).T, xp.float32)
-        groups = backend.asarray(problem.groups, "int64")
+        score, width = _output_scorer(problem, metric, gamma), n_rows
 
     guard = _guard(problem, gamma)
-    width = space.size if isinstance(metric, Quadratic) else outputs.shape[1]
     best = Candidate(-math.inf, backend.zeros(n_outputs, space.size), 0.0)
     for block in block_slices(n_candidates, 8 * n_outputs * width):
         size = block.stop - block.start
@@ -97,14 +84,8 @@ def _search_in_blocks(
             n_outputs * space.n_features,
             backend,
         )
-        images = xp.reshape(points, (-1, space.size)) @ matrix
         points = xp.reshape(points, (size, n_outputs, -1))
-        images = xp.reshape(images, (size, n_outputs, -1))
-        if isinstance(metric, Quadratic):
-            change = xp.astype(xp.vecdot(points, images + linear), xp.float64)
-            scores = metric.summarise(constant + unit * change)
-        else:
-            scores = metric(outputs + xp.take(images, groups, axis=2))
+        scores = score(points)
         if guard is not None:
             allowed = backend.asarray(guard.gains(points, -0.5) == 0, "bool")
             scores = xp.where(allowed, scores, xp.full_like(scores, -math.inf))
@@ -116,6 +97,38 @@ def _search_in_blocks(
             )
         problem.progress(size)
     return best
+
+
+def _quadratic_scorer(problem: Problem, metric: Quadratic, gamma: float) -> Metric:
+    """Score points of the unit sphere through the rows' second moments alone."""
+    backend, xp, features = problem.backend, problem.backend.xp, problem.space.features
+    weighted = features * metric.shares[:, None]
+    errors = backend.asarray(problem.outputs) - metric.targets
+    constant = errors**2 @ metric.shares
+    unit = float(xp.max(constant)) or 1.0  # keeps squares within float32's range
+    linear = xp.astype(2 * gamma / unit * errors @ weighted, xp.float32)
+    matrix = xp.astype(gamma**2 / unit * weighted.T @ features, xp.float32)
+
+    def score(points: Array) -> Array:
+        change = xp.vecdot(points, backend.times(points, matrix) + linear)
+        return metric.summarise(constant + unit * xp.astype(change, xp.float64))
+
+    return score
+
+
+def _output_scorer(problem: Problem, metric: Metric, gamma: float) -> Metric:
+    """Score points of the unit sphere by the outputs that they give."""
+    backend, xp, features = problem.backend, problem.backend.xp, problem.space.features
+    # Copies of a row are computed once, so that rounding cannot rank them.
+    first = backend.asarray(np.unique(problem.groups, return_index=True)[1], "int64")
+    matrix = xp.astype(gamma * xp.take(features, first, axis=0).T, xp.float32)
+    outputs = backend.asarray(problem.outputs)
+    groups = backend.asarray(problem.groups, "int64")
+
+    def score(points: Array) -> Array:
+        return metric(outputs + xp.take(backend.times(points, matrix), groups, axis=2))
+
+    return score
 
 
 def _search_one_by_one(problem: Problem, gamma: float, n_candidates: int) -> Round:

@@ -8,6 +8,7 @@ import numpy as np
 from scipy import sparse
 from sklearn.utils import check_array
 
+from skboost._llboost.budget import check_subspace_fits
 from skboost._llboost.device import BLOCK_ENTRIES, Backend, HostArray, to_host
 from skboost._llboost.moments import Summary, block_entries
 from skboost._llboost.rows import FEATURE_FORMAT, count_entries
@@ -30,6 +31,7 @@ def read_blocks(
     if is_table or sparse.issparse(X) or len(getattr(X, "shape", ())) != 2:
         X = _as_matrix(X, name, backend)
     n_rows, n_features = X.shape
+    check_subspace_fits(n_rows, n_features, count_entries(X), backend)
     entries = 2 * max(block_entries(n_features), BLOCK_ENTRIES)
     step = max(1, entries * n_rows // max(1, count_entries(X)))
     for start in range(0, n_rows, step):

@@ -52,7 +52,7 @@ class StarEnsembleRegressor(RegressorMixin, BaseStarEnsemble):
     ----------
     estimators_ : list of regressors
         The members, then the star net. A net's torch module is its ``module``.
-    weights_ : ndarray of shape (len(estimators_),)
+    weights_ : ndarray of shape (`len(estimators_)`,)
         Their convex weights.
     history_ : list of dict
         One per epoch: "member" (an index into ``estimators_``), "star", the member's
@@ -62,7 +62,7 @@ class StarEnsembleRegressor(RegressorMixin, BaseStarEnsemble):
         The training MSE less its minimum over all convex weights of ``estimators_``.
     n_features_in_ : int
         The number of columns of X.
-    feature_names_in_ : ndarray of shape (n_features_in_,)
+    feature_names_in_ : ndarray of shape (`n_features_in_`,)
         Their names, if they are all strings.
 
     See Also
