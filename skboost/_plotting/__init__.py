@@ -1,0 +1,1 @@
+"""The displays behind :mod:`skboost.plotting`."""

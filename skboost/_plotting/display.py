@@ -1,0 +1,50 @@
+"""What every display does: find the fitted estimator, and get axes to draw on."""
+
+from typing import Any
+
+from sklearn.frozen import FrozenEstimator
+from sklearn.pipeline import Pipeline
+from sklearn.utils.validation import check_is_fitted
+
+
+def fitted(estimator: Any, kind: type, name: str) -> Any:
+    """Return the estimator of that kind at the end of any Pipelines and searches."""
+    if isinstance(estimator, kind):
+        check_is_fitted(estimator)
+        return estimator
+    if isinstance(estimator, FrozenEstimator):
+        return fitted(estimator.estimator, kind, name)
+    if isinstance(estimator, Pipeline):
+        return fitted(estimator[-1], kind, name)
+    if hasattr(estimator, "best_estimator_"):
+        return fitted(estimator.best_estimator_, kind, name)
+    raise ValueError(
+        f"This display needs a fitted {name} estimator, or a Pipeline or a refitted "
+        f"search that ends in one, got {type(estimator).__name__}."
+    )
+
+
+class Display:
+    """Base class of the displays."""
+
+    def _use_axes(self, ax: Any) -> Any:
+        """Set ``ax_`` and ``figure_``, making them unless ``ax`` is given."""
+        if ax is None:
+            try:
+                import matplotlib.pyplot as plt
+            except ImportError as error:
+                raise ImportError(
+                    f"{type(self).__name__} needs matplotlib. Install the 'plot' "
+                    'extra: pip install ".[plot]" in a clone of skboost.'
+                ) from error
+            _, ax = plt.subplots(layout="constrained")
+        self.ax_, self.figure_ = ax, ax.figure
+        return ax
+
+    @staticmethod
+    def _line_style(given: dict[str, Any], **defaults: Any) -> dict[str, Any]:
+        """Let the caller's properties win, under their short names too."""
+        from matplotlib.cbook import normalize_kwargs
+        from matplotlib.lines import Line2D
+
+        return defaults | normalize_kwargs(given, Line2D)
