@@ -2,18 +2,44 @@ PYTHON ?= python3
 BIN := .venv/bin
 # The version that the project is developed on. The package itself takes a range.
 TORCH ?= torch==2.13.0
+CUDA ?= cuda12
+# The arrays of tests and examples are too small to gain from threads.
+SERIAL := OMP_NUM_THREADS=1
+# PYTEST_FLAGS=--cov adds coverage.
+PYTEST := $(SERIAL) $(BIN)/pytest --numprocesses=2 --dist=loadfile $(PYTEST_FLAGS)
 
-.PHONY: demo test
+.PHONY: demo test lint docs picture test-oldest gpu
 
 demo: .venv/demo.stamp
 	$(BIN)/python examples/quickstart.py
 
-# The tests' arrays are too small to gain from threads. PYTEST_FLAGS=--cov adds coverage.
 test: .venv/dev.stamp
+	$(MAKE) --jobs=2 lint docs
+	$(PYTEST)
+
+lint: .venv/dev.stamp
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	OMP_NUM_THREADS=1 $(BIN)/pytest $(PYTEST_FLAGS)
+
+# From scratch, for the gallery would skip an example whose own source is unchanged.
+docs: .venv/dev.stamp
+	rm -rf build/html docs/auto_examples docs/generated
+	$(SERIAL) $(BIN)/sphinx-build --quiet --fail-on-warning docs build/html
+
+picture: docs
+	cp docs/auto_examples/images/sphx_glr_plot_what_it_buys_001.png docs/what-it-buys.png
+
+test-oldest: .venv/dev.stamp
+	$(BIN)/python -m pip install --quiet --upgrade --no-deps --target .venv/oldest "scikit-learn==1.6.0"
+	PYTHONPATH=$(CURDIR)/.venv/oldest $(PYTEST)
+
+# In an environment of its own, since the torch of .venv may be a CPU build.
+gpu:
+	$(PYTHON) -m venv .venv-gpu
+	.venv-gpu/bin/python -m pip install --quiet --editable ".[dev,$(CUDA)]"
+	.venv-gpu/bin/pytest -m gpu
+	.venv-gpu/bin/python benchmarks/scale.py --device cuda --quick
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -62,10 +62,14 @@ class ClassScreen:
             chosen = entries[np.minimum(slots.ravel(), 2 * n_rows - 1)]
             places[chosen[real]] = n_places + np.flatnonzero(real)
             rows = xp.take(features, backend.asarray(chosen % n_rows, "int64"), axis=0)
-            bases, triangles = xp.linalg.qr(xp.reshape(rows, (*slots.shape, -1)).mT)
+            columns = xp.matrix_transpose(xp.reshape(rows, (*slots.shape, -1)))
+            bases, triangles = xp.linalg.qr(columns)
             start = self.n_revealed
             self.n_revealed += bases.shape[0] * bases.shape[2]
-            factors = (xp.astype(part, xp.float32) for part in (bases, triangles.mT))
+            factors = (
+                xp.astype(part, xp.float32)
+                for part in (bases, xp.matrix_transpose(triangles))
+            )
             self.buckets.append(
                 _Bucket(classes, slice(start, self.n_revealed), *factors)
             )
@@ -115,7 +119,8 @@ class ClassScreen:
         normal, seen, unseen = backend.normal(*shape), [], []
         for bucket in self.buckets:
             part = normal[bucket.classes, ...]
-            unseen.append(part - bucket.bases @ (bucket.bases.mT @ part))
+            along = xp.matrix_transpose(bucket.bases) @ part
+            unseen.append(part - bucket.bases @ along)
             seen.append(bucket.bases @ self._by_class(known, bucket))
         rest = xp.concat(unseen)
         scale, remainders = scale_to_sphere(

@@ -73,7 +73,7 @@ def combine(parts: Iterable[Summary], backend: Backend) -> Summary:
         waiting, n_entries = [], 0
     if moments is None and is_compact(n_entries, width):
         rows, weights = _stack(waiting, backend)
-        rows = backend.to_host(rows) if backend.owns(rows) else rows
+        rows = _on_host(rows, backend)
     else:
         moments = moments or _Moments(width, backend)
         if waiting:
@@ -101,19 +101,16 @@ class _Moments:
 
     def add(self, rows: Any, weights: HostArray) -> None:
         """Take in a block of weighted rows."""
-        backend, single = self.backend, _is_single(rows, self.backend)
+        backend = self.backend
         self.n_rows += rows.shape[0]
-        if not single:
-            if not self._try(rows, weights, "float64"):
-                rows = backend.to_host(rows) if backend.owns(rows) else rows
-                for _, block in Rows(
-                    rows, backend, True, np.sqrt(weights)
-                ).host_blocks():
-                    self._update_triangle(block)
-            return
-        large = not sparse.issparse(rows) and rows.size >= SINGLE_PRECISION_ENTRIES
-        if not (large and self._try(rows, weights, "float32")):
-            self.gram = self._total(rows, weights, "float64")
+        if _is_single(rows, backend):
+            large = not sparse.issparse(rows) and rows.size >= SINGLE_PRECISION_ENTRIES
+            if not (large and self._try(rows, weights, "float32")):
+                self.gram = self._total(rows, weights, "float64")
+        elif not self._try(rows, weights, "float64"):
+            scaled = Rows(_on_host(rows, backend), backend, True, np.sqrt(weights))
+            for _, block in scaled.host_blocks():
+                self._update_triangle(block)
 
     def factor(self) -> HostArray:
         """Return F, no taller than wide, such that ``F.T @ F`` is the Gram matrix."""
@@ -208,6 +205,10 @@ def _as_weighted_rows(factor: HostArray) -> tuple[HostArray, HostArray]:
     return rows / scale, np.full(len(rows), scale**2)
 
 
+def _on_host(rows: Any, backend: Backend) -> Any:
+    return backend.to_host(rows) if backend.owns(rows) else rows
+
+
 def _is_single(rows: Any, backend: Backend) -> bool:
     return rows.dtype == (backend.xp if backend.owns(rows) else np).float32
 
@@ -236,7 +237,7 @@ def _stack(parts: Sequence[Summary], backend: Backend) -> tuple[Any, HostArray]:
         return matrices[0], weights
     if all(map(backend.owns, matrices)):
         return backend.xp.concat(matrices), weights
-    matrices = [backend.to_host(m) if backend.owns(m) else m for m in matrices]
+    matrices = [_on_host(matrix, backend) for matrix in matrices]
     if any(map(sparse.issparse, matrices)):
         return sparse.vstack(list(map(sparse.csr_array, matrices)), "csr"), weights
     return np.concatenate(matrices), weights
