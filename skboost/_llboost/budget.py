@@ -39,11 +39,8 @@ class Job:
     @property
     def n_bytes(self) -> int:
         """The peak of memory beyond the input, from counts of float64 arrays."""
-        n, width, k = (
-            self.n_validation + self.n_watched,
-            self.n_features,
-            self.n_outputs,
-        )
+        n = self.n_validation + self.n_watched
+        width, k = self.n_features, self.n_outputs
         size = min(n, max(0, width - self.n_held))
         convex, n_problems = self.solver == "convex", 6 if self.in_folds else 1
         per_output = 3 + convex * (n_problems + 8 * self.keeps_labels)
@@ -54,7 +51,7 @@ class Job:
         )
         reduction = 5 * size**2 + (0 if self.is_sparse else n * width)
         subspace = _subspace_entries(self.n_protected, width, self.n_entries)
-        return 8 * (max(subspace, max(search, reduction)) + 8 * k * width)
+        return 8 * (max(subspace, search, reduction) + 8 * k * width)
 
 
 def check_job_fits(job: Job, backend: Backend) -> None:

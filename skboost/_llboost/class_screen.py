@@ -29,7 +29,7 @@ class _Bucket:
 
 
 class ClassScreen:
-    """Takes the arguments of a ``Screen``, and gives the same bound on any number."""
+    """Takes the arguments of a ``Screen``, and gives its bound on all of the rows."""
 
     def __init__(
         self,
@@ -50,6 +50,7 @@ class ClassScreen:
         entries, starts = np.argsort(turn[owners], kind="stable"), np.cumsum(counts)
         starts -= counts
 
+        # Rows of other classes pad a bucket. ``places`` finds each entry in the result.
         self.buckets: list[_Bucket] = []
         places, first, n_places, self.n_revealed = np.zeros(2 * n_rows), 0, 0, 0
         while first < n_classes:
