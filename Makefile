@@ -30,9 +30,11 @@ docs: .venv/dev.stamp
 picture: docs
 	cp docs/auto_examples/images/sphx_glr_plot_what_it_buys_001.png docs/what-it-buys.png
 
+# With the NumPy and SciPy of its time. Its checks give pytest a generator, which warns.
 test-oldest: .venv/dev.stamp
-	$(BIN)/python -m pip install --quiet --upgrade --no-deps --target .venv/oldest "scikit-learn==1.6.0"
-	PYTHONPATH=$(CURDIR)/.venv/oldest $(PYTEST)
+	$(BIN)/python -m pip install --quiet --upgrade --no-deps --target .venv/oldest \
+		scikit-learn==1.6.0 scipy==1.14.1 numpy==2.1.3
+	PYTHONPATH=$(CURDIR)/.venv/oldest $(PYTEST) -W "ignore:Passing a non-Collection iterable"
 
 # In an environment of its own, since the torch of .venv may be a CPU build.
 gpu:

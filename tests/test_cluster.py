@@ -3,6 +3,7 @@
 import os
 import tracemalloc
 from functools import partial
+from itertools import chain
 
 import dask.array as da
 import joblib
@@ -10,7 +11,7 @@ import numpy as np
 import pytest
 from distributed import Client, LocalCluster
 from numpy.testing import assert_allclose, assert_array_equal
-from sklearn.model_selection import GridSearchCV
+from sklearn.model_selection import GridSearchCV, KFold
 
 from skboost import FeatureSubspace, LLBoostRegressor, StarEnsembleRegressor, make_head
 from skboost.datasets import make_gaussian_regression
@@ -98,19 +99,27 @@ def test_a_bad_chunk_is_named():
         FeatureSubspace.from_array(da.from_array(X, chunks=(100, -1)))
 
 
-@pytest.mark.usefixtures("client")
-def test_a_grid_search_outlives_a_worker(tmp_path):
-    crash, protect = Crash(tmp_path), FeatureSubspace.from_array(DATA.X_train)
+@pytest.mark.parametrize("fragile", [False, True])
+def test_a_grid_search_gives_the_serial_result(fragile, client, tmp_path):
+    crash, X, y = Crash(tmp_path), DATA.X_test, DATA.y_test
+    protect = FeatureSubspace.from_array(DATA.X_train)
+    folds = list(KFold(3).split(X))
     search = GridSearchCV(
         LLBoostRegressor(make_head(np.zeros(60)), protect=protect),
         {"gamma": [0.1, 0.3, 1.0], "rank": [None, 10]},
-        scoring=partial(score, crash),
-        cv=3,
+        scoring=partial(score, crash) if fragile else None,
+        cv=folds,
     )
-    expected = search.fit(DATA.X_val, DATA.y_val).cv_results_["mean_test_score"]
-    with joblib.parallel_config("dask"):
-        search.set_params(n_jobs=-1).fit(DATA.X_val, DATA.y_val)
-    assert crash.happened
+    expected = search.fit(X, y).cv_results_["mean_test_score"]
+
+    # What docs/scale.md prescribes, so that a lost worker takes no array with it.
+    client.wait_for_workers(2)
+    client.amm.stop()
+    everywhere = [X, y, *chain(*folds)] if fragile else None
+    with joblib.parallel_config("dask", scatter=everywhere):
+        search.set_params(n_jobs=-1).fit(X, y)
+
+    assert crash.happened == fragile
     assert_allclose(search.cv_results_["mean_test_score"], expected)
 
 

@@ -209,7 +209,9 @@ def test_long_float32_rows_give_the_leading_directions(smallest, monkeypatch):
 
 def test_large_sparse_rows_are_never_dense():
     rng = np.random.default_rng(0)
-    X = sparse.random_array((600, 100_000), density=0.001, rng=rng, format="csr")
+    X = sparse.random_array(
+        (600, 100_000), density=0.001, random_state=rng, format="csr"
+    )
     X = sparse.hstack([X, sparse.csr_array(rng.normal(size=(600, 20)))], "csr")
     y = X @ rng.normal(size=X.shape[1])
     model = LLBoostRegressor(
