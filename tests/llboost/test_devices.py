@@ -68,6 +68,10 @@ CASES = [
 ]
 
 
+def name_of(case):
+    return "-".join(getattr(part, "__name__", str(part)) for part in case)
+
+
 def fit_case(kind, layout, scoring, gamma, **parameters):
     sizes, convert, rank = LAYOUTS[layout]
     data = make_data(kind, **sizes).map_rows(convert)
@@ -77,7 +81,7 @@ def fit_case(kind, layout, scoring, gamma, **parameters):
 
 
 @pytest.mark.parametrize("solver", SOLVERS)
-@pytest.mark.parametrize("case", CASES, ids=str)
+@pytest.mark.parametrize("case", CASES, ids=name_of)
 def test_strict_device_matches_numpy(case, solver, monkeypatch):
     monkeypatch.setattr(subspace, "DENSE_ENTRIES", 10)
     monkeypatch.setattr(newton, "SINGLE_PRECISION_ENTRIES", 6000)
@@ -190,7 +194,7 @@ def cupy():
 
 @pytest.mark.gpu
 @pytest.mark.usefixtures("cupy")
-@pytest.mark.parametrize("case", CASES, ids=str)
+@pytest.mark.parametrize("case", CASES, ids=name_of)
 def test_gpu_convex_matches_cpu(case):
     (expected, _, data), (model, _, _) = (
         fit_case(*case, device=d) for d in ("cpu", "cuda")
@@ -203,7 +207,7 @@ def test_gpu_convex_matches_cpu(case):
 
 @pytest.mark.gpu
 @pytest.mark.usefixtures("cupy")
-@pytest.mark.parametrize("case", CASES, ids=str)
+@pytest.mark.parametrize("case", CASES, ids=name_of)
 def test_gpu_random_keeps_its_promises(case):
     model, head, data = fit_case(*case, solver="random", device="cuda")
     assert model.best_score_ >= model.baseline_score_

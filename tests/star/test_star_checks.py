@@ -2,7 +2,7 @@ import pytest
 from nets import classifier, regressor
 from sklearn.utils.estimator_checks import (
     check_dataframe_column_names_consistency,
-    parametrize_with_checks,
+    estimator_checks_generator,
 )
 
 from skboost import StarEnsembleClassifier, StarEnsembleRegressor
@@ -15,7 +15,19 @@ ESTIMATORS = [
 ]
 
 
-@parametrize_with_checks(ESTIMATORS)
+def name_of(check):
+    return name_of(check.func) if hasattr(check, "func") else check.__name__
+
+
+# A net's repr holds addresses, and a test's name must be the same in every process.
+CHECKS = [
+    pytest.param(estimator, check, id=f"{index}-{name_of(check)}")
+    for index, each in enumerate(ESTIMATORS)
+    for estimator, check in estimator_checks_generator(each)
+]
+
+
+@pytest.mark.parametrize(("estimator", "check"), CHECKS)
 def test_scikit_learn_check(estimator, check):
     check(estimator)
 
