@@ -30,6 +30,7 @@ from skboost._llboost.networks import as_net_input, is_skorch
 from skboost._llboost.rows import FEATURE_FORMAT
 from skboost._llboost.tasks import Task
 from skboost._llboost.ways import check_way, resolve_preserve
+from skboost._loading import DefaultsOnLoadMixin
 
 
 class HostScoreMixin:
@@ -57,7 +58,7 @@ class HostScoreMixin:
         return super().score(X, to_host(y), to_host(sample_weight))  # type: ignore[misc]
 
 
-class BaseLLBoost(MetaEstimatorMixin, BaseEstimator):
+class BaseLLBoost(DefaultsOnLoadMixin, MetaEstimatorMixin, BaseEstimator):
     """Base class of the LLBoost estimators, which differ in their ``_task``."""
 
     _task: ClassVar[Task]

@@ -14,11 +14,12 @@ from sklearn.frozen import FrozenEstimator
 from sklearn.utils import Tags, check_random_state, check_scalar
 from sklearn.utils.validation import check_is_fitted, validate_data
 
+from skboost._loading import DefaultsOnLoadMixin
 from skboost._star.coding import Coding, Scaling
 from skboost._star.hull import Array
 
 
-class BaseStarEnsemble(MetaEstimatorMixin, BaseEstimator, ABC):
+class BaseStarEnsemble(DefaultsOnLoadMixin, MetaEstimatorMixin, BaseEstimator, ABC):
     """Base class of the Star ensembles."""
 
     def __init__(

@@ -2,7 +2,6 @@
 
 import os
 import pickle
-import pickletools
 import subprocess
 import sys
 
@@ -25,8 +24,6 @@ from sklearn.base import clone
 from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
-
-from skboost import StarEnsembleClassifier, StarEnsembleRegressor
 
 BOTH = pytest.mark.parametrize(
     ("model", "y"), [(regressor(), VALUES), (classifier(), LABELS)], ids=["reg", "clf"]
@@ -80,39 +77,6 @@ def test_one_progress_bar_over_all_epochs(settings, capsys):
     out, err = capsys.readouterr()
     assert (out, err.count("\n")) == ("", 1)
     assert "12/12" in err.split("\r")[-1]
-
-
-def test_pickles_hold_only_these_classes_and_fields():
-    models = [
-        kind(n_members=1, epochs_per_member=1, star_epochs=1).fit(X, y)
-        for kind, y in (
-            (StarEnsembleRegressor, VALUES),
-            (StarEnsembleClassifier, LABELS),
-        )
-    ]
-    stored = pickle.dumps(models, protocol=2)
-    paths = {arg for op, arg, _ in pickletools.genops(stored) if op.name == "GLOBAL"}
-    assert {path for path in paths if path.startswith("sk")} == {
-        "skboost._star.coding Coding",
-        "skboost._star.coding Scaling",
-        "skboost._star.estimators StarEnsembleClassifier",
-        "skboost._star.estimators StarEnsembleRegressor",
-        "skboost._star.members MemberClassifier",
-        "skboost._star.members MemberRegressor",
-    }
-    for model, twin in zip(models, pickle.loads(stored), strict=True):
-        assert_array_equal(twin.predict(X), model.predict(X))
-        member = twin.estimators_[0]
-        assert set(vars(member)) == {
-            "module",
-            "coding",
-            "form",
-            "dtype",
-            "batch_size",
-            "device",
-        }
-        fields = {"row_shape", "n_outputs", "classes", "flat", "inputs", "outputs"}
-        assert set(vars(member.coding)) == fields
 
 
 def test_members_from_an_absent_gpu_predict_on_the_cpu():

@@ -1,0 +1,113 @@
+"""What a release wrote still opens, and programs written against it still run.
+
+The release's own code, taken from git, writes the pickles. So they match the installed
+dependencies, as a user's would.
+"""
+
+import inspect
+import os
+import pickle
+import pkgutil
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+from sklearn.base import clone, is_classifier
+
+import skboost
+
+# One commit for each version of the stored format.
+RELEASES = {1: "5d36ae0"}
+HERE = Path(__file__).parent
+
+
+@pytest.fixture(scope="module", params=RELEASES.values())
+def release(request, tmp_path_factory):
+    folder, root = tmp_path_factory.mktemp("release"), HERE.parents[1]
+    if not (root / ".git").exists():
+        pytest.skip("The code of a release comes from git, and this is no clone.")
+    archive = folder / "source.tar"
+    command = ["git", "archive", "--output", archive, request.param, "skboost"]
+    subprocess.run(command, cwd=root, check=True)
+    shutil.unpack_archive(archive, folder, filter="data")
+    path = os.pathsep.join([str(folder), os.environ.get("PYTHONPATH", "")])
+    subprocess.run(
+        [sys.executable, "-W", "ignore", HERE / "store.py", folder / "stored"],
+        cwd=folder,
+        env=os.environ | {"PYTHONPATH": path},
+        check=True,
+    )
+    stored = pickle.loads((folder / "stored").read_bytes())
+    assert Path(stored["source"]).is_relative_to(folder)
+    return stored
+
+
+def test_estimators_open_whole_and_predict_the_same(release):
+    for name, (stored, X, _, outputs, fitted) in release["models"].items():
+        model = pickle.loads(stored)
+        assert type(model).__name__ in repr(model), name
+        assert all(hasattr(model, attribute) for attribute in fitted), name
+        for twin in (model, pickle.loads(pickle.dumps(model))):
+            for method, expected in outputs.items():
+                assert_array_equal(getattr(twin, method)(X), expected, name)
+
+
+def test_estimators_can_be_cloned_and_fitted_again(release):
+    for name, (stored, X, y, outputs, _) in release["models"].items():
+        model = pickle.loads(stored)
+        twin = clone(model)
+        if y is None:
+            continue
+        predicted = twin.fit(X, y).predict(X)
+        assert_array_equal(model.fit(X, y).predict(X), predicted, name)
+        if name.startswith("star"):  # a later default net may differ
+            continue
+        if is_classifier(model):
+            assert np.mean(predicted == outputs["predict"]) > 0.85, name
+        else:
+            alike = np.corrcoef(predicted.ravel(), outputs["predict"].ravel())[0, 1]
+            assert alike > 0.9, name
+
+
+def test_subspaces_open_and_protect_their_rows(release):
+    for stored, rows in release["subspaces"]:
+        subspace = pickle.loads(stored)
+        expected = np.linalg.svd(np.asarray(rows, float), compute_uv=False)
+        assert_allclose(subspace.spectrum(), expected, rtol=1e-5)
+        assert clone(subspace, safe=False).merge(subspace).n_samples == 2 * len(rows)
+        assert f"n_samples={len(rows)}" in repr(subspace)
+    stored, rows = release["subspaces"][0]
+    X, head = np.random.default_rng(1).normal(size=(60, 30)), np.ones(30)
+    model = skboost.LLBoostRegressor(
+        skboost.make_head(head), protect=pickle.loads(stored)
+    )
+    assert model.fit(X, X[:, 0]).perturbation_.any()
+    assert_allclose(model.predict(rows), rows @ head)
+
+
+def test_signatures_only_grow_by_optional_parameters(release):
+    assert len(release["signatures"]) > 40
+    for name, released in release["signatures"].items():
+        now = inspect.signature(pkgutil.resolve_name(name)).parameters
+        for position, (parameter, kind, default) in enumerate(released):
+            assert (now[parameter].kind, now[parameter].default) == (kind, default), (
+                name
+            )
+            if kind is inspect.Parameter.POSITIONAL_OR_KEYWORD:
+                assert list(now)[position] == parameter, name
+        added = set(now) - {parameter for parameter, _, _ in released}
+        assert all(now[p].default is not inspect.Parameter.empty for p in added), name
+
+
+@pytest.mark.parametrize(
+    "kind", [skboost.LLBoostClassifier, skboost.StarEnsembleRegressor]
+)
+def test_a_parameter_added_later_gets_its_default(kind):
+    model = kind(verbose=2, random_state=7)
+    del model.verbose
+    loaded = pickle.loads(pickle.dumps(model))
+    assert loaded.get_params() == kind(random_state=7).get_params()
