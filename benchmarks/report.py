@@ -1,6 +1,7 @@
 """Timing, and the Markdown tables that the benchmarks print."""
 
 import time
+import tracemalloc
 
 import numpy as np
 
@@ -14,6 +15,15 @@ def seconds(function, repeats):
         function()
         times.append(time.perf_counter() - start)
     return float(np.median(times))
+
+
+def peak_bytes(function):
+    """Return the most that ``function()`` has allocated at any one time."""
+    tracemalloc.start()
+    function()
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    return peak
 
 
 def mean_and_spread(values, form):

@@ -2,7 +2,7 @@
 
 from skboost._llboost.estimators import LLBoostClassifier, LLBoostRegressor
 from skboost._llboost.feature_subspace import FeatureSubspace
-from skboost._llboost.linear import make_head
+from skboost._llboost.heads.linear import make_head
 from skboost._star.estimators import StarEnsembleClassifier, StarEnsembleRegressor
 
 __version__ = "0.1.0"

@@ -1,14 +1,10 @@
 """LLBoost for the last layer of a torch model."""
 
-import copy
-import warnings
-from collections.abc import Iterable, Iterator
-from functools import partial
+from collections.abc import Iterable
 from typing import Any, TypeVar
 
 import numpy as np
 from sklearn.base import clone, is_classifier
-from tqdm.auto import tqdm
 
 try:
     import torch
@@ -18,21 +14,29 @@ except ImportError as error:
         "in a clone of skboost."
     ) from error
 
-from skboost._llboost.batches import as_batches, unpack
-from skboost._llboost.device import HostArray, block_slices, to_host
+from skboost._llboost.arrays.backend import HostArray
 from skboost._llboost.estimators import LLBoostClassifier, LLBoostRegressor
 from skboost._llboost.feature_subspace import FeatureSubspace
-from skboost._llboost.inputs import check_parameters
-from skboost._llboost.last_layer import LastLayer, evaluating, find_last_layer
-from skboost._llboost.probing import winners
+from skboost._llboost.heads.torch_copy import evaluating
+from skboost._llboost.links.identity import Identity
+from skboost._llboost.links.sigmoid import Sigmoid
+from skboost._llboost.links.softmax import Softmax
+from skboost._llboost.torch_models.batches import as_batches
+from skboost._llboost.torch_models.reading import Reader
+from skboost._llboost.torch_models.targets import read_targets
+from skboost._llboost.torch_models.writing import Boosted
+from skboost._llboost.validation import check_must_fix, check_parameters
+from skboost.exceptions import ConflictError
 
 __all__ = ["boost_model", "extract_features"]
 
 Model = TypeVar("Model", bound=torch.nn.Module)
 Booster = LLBoostClassifier | LLBoostRegressor
-
-# Outputs count as unchanged within this share of the largest: float32's rounding.
-_ROUNDING = 1e-4
+_SHUFFLING = (
+    torch.utils.data.RandomSampler,
+    torch.utils.data.SubsetRandomSampler,
+    torch.utils.data.WeightedRandomSampler,
+)
 
 
 def extract_features(
@@ -46,7 +50,7 @@ def extract_features(
         It runs in eval mode, and is left as it was found.
     data : DataLoader, Dataset or tuple (X, y)
         Samples are tuples that end in the label, or dicts of the model's arguments
-        with "labels". Loaders may shuffle.
+        with "labels" or "label". Loaders may shuffle.
     layer : str, default=None
         The name of the ``nn.Linear`` that gives the model's output. None is the last
         one that runs.
@@ -54,7 +58,8 @@ def extract_features(
     Returns
     -------
     features : ndarray of shape (n_samples, n_features)
-        In the order that the data gave them, and in float32 at least.
+        In the order that the data gave them, and in float32 at least. A layer that
+        labels tokens gives a row for each real token, or for each labelled one.
     labels : ndarray of shape (n_samples, ...) or None
         In the same order, if the data has them.
 
@@ -68,7 +73,8 @@ def extract_features(
     ((3, 8), array([0, 1, 1]))
     """
     with evaluating(model):
-        return _gather(_Reader(model, layer).read(as_batches(data), "features"))
+        rows = Reader(model, layer).gather(as_batches(data), "features")
+    return rows.features, rows.labels
 
 
 def boost_model(
@@ -78,6 +84,7 @@ def boost_model(
     *,
     booster: Booster | None = None,
     layer: str | None = None,
+    must_fix: Any = None,
 ) -> tuple[Model, Booster]:
     """Improve a model's last layer on new data, and keep its predictions on old data.
 
@@ -90,10 +97,14 @@ def boost_model(
     val_data : DataLoader, Dataset or tuple (X, y)
         Labelled samples that the model has not seen. Classes are indices of outputs.
     booster : LLBoostClassifier or LLBoostRegressor, default=None
-        Carries the settings, and has no ``estimator`` or ``protect``. None is a
-        classifier for class indices, and otherwise a regressor.
+        Carries the settings, and has no ``estimator`` or ``protect``. None follows
+        the config's ``problem_type``, or else is a classifier for class indices and
+        for rows of 0 and 1, and otherwise a regressor.
     layer : str, default=None
         As for :func:`extract_features`.
+    must_fix : bool or array-like of bool, default=None
+        True, or a mask over the samples of ``val_data``, which then must not shuffle.
+        Those samples come out right, or a ``ConflictError`` is raised.
 
     Returns
     -------
@@ -101,7 +112,7 @@ def boost_model(
         A copy of ``model`` in which only the last layer differs.
     fitted_booster : LLBoostClassifier or LLBoostRegressor
         A fitted clone of ``booster``, which takes extracted features. Its
-        ``train_drift_`` and ``n_flips_`` are measured on the new torch layer.
+        ``train_drift_`` and ``n_flips_`` come from running ``boosted_model``.
 
     Examples
     --------
@@ -116,125 +127,84 @@ def boost_model(
     >>> booster.best_score_ > booster.baseline_score_
     True
     """
-    if booster is not None:
-        if not isinstance(booster, Booster) or not (
-            booster.estimator is None and booster.protect is None
-        ):
-            raise ValueError(
-                "booster must be an LLBoostClassifier or LLBoostRegressor without "
-                "estimator or protect: those come from model and train_data."
-            )
-        check_parameters(booster.get_params(deep=False))
-    train_batches, reader = as_batches(train_data), _Reader(model, layer)
+    _check_booster(booster)
+    old_batches, new_batches = as_batches(train_data), as_batches(val_data)
+    reader, config = Reader(model, layer), getattr(model, "config", None)
     with evaluating(model):
-        X_val, y_val = _gather(reader.read(as_batches(val_data), "validation"))
-        if y_val is None:
+        new = reader.gather(new_batches, "validation")
+        if new.labels is None:
             raise ValueError("val_data needs labels: last in a tuple, or as 'labels'.")
-        last = reader.last
-        booster = _default_booster(y_val, last) if booster is None else clone(booster)
-        if is_classifier(booster) and y_val.shape[1:] == (1,):
-            y_val = y_val[:, 0]
-        booster.set_params(estimator=last.head(classify=is_classifier(booster)))
+        classify = None if booster is None else is_classifier(booster)
+        kind, y = read_targets(new.labels, reader.last, config, classify)
+        if booster is None:
+            booster = LLBoostRegressor() if kind == "values" else LLBoostClassifier()
+        fixed = _check_mask(must_fix, new.n_samples, val_data)
+        protect, owners = _protected(reader, old_batches, booster)
 
-        def train_features(purpose: str) -> Iterator[HostArray]:
-            return (features for features, _ in reader.read(train_batches, purpose))
-
-        protect: HostArray | FeatureSubspace
-        rows: Iterable[HostArray]
-        # Labels and KL need the rows themselves; a span or squared drift does not.
-        exact = (getattr(booster, "preserve", None), booster.rank) == ("outputs", None)
-        if is_classifier(booster) and not exact:
-            protect = X = np.vstack(list(train_features("protected")))
-            rows = (X[block] for block in block_slices(*X.shape))
-        else:
-            protect = FeatureSubspace.from_batches(
-                train_features("protected"), device=booster.device
-            )
-            rows = train_features("check")
-        booster.set_params(protect=protect).fit(X_val, y_val).set_params(protect=None)
-
-    boosted = copy.deepcopy(model)
-    new = last.write(boosted, booster.coef_, booster.intercept_)
-    with evaluating(model):
-        _verify(booster, last.layer, new, rows)
-    return boosted, booster
-
-
-class _Reader:
-    """Runs a model on batches; the first batch shows which layer is last."""
-
-    last: LastLayer
-
-    def __init__(self, model: torch.nn.Module, layer: str | None) -> None:
-        self.model, self.name = model, layer
-
-    def read(
-        self, batches: Iterable[Any], purpose: str
-    ) -> Iterator[tuple[HostArray, Any]]:
-        """Yield each batch's features and labels."""
-        batch = None
-        for batch in tqdm(
-            batches, desc=f"LLBoost, {purpose}", unit="batch", leave=False
-        ):
-            if not hasattr(self, "last"):
-                self.last = find_last_layer(self.model, self._call(batch)[0], self.name)
-            run, labels = self._call(batch)
-            features = self.last.inputs(run)
-            if not np.isfinite(features).all():
-                raise ValueError(f"The {purpose} data gives NaN or infinite features.")
-            yield features, labels
-        if batch is None:
-            raise ValueError(f"The {purpose} data is empty.")
-
-    def _call(self, batch: Any) -> tuple[Any, Any]:
-        args, kwargs, labels = unpack(batch, self.model)
-        return partial(self.model, *args, **kwargs), labels
-
-
-def _gather(
-    batches: Iterable[tuple[HostArray, Any]],
-) -> tuple[HostArray, HostArray | None]:
-    features, labels = zip(*batches, strict=True)
-    if labels[0] is None:
-        return np.vstack(features), None
-    return np.vstack(features), np.concatenate([to_host(part) for part in labels])
-
-
-def _default_booster(y: HostArray, last: LastLayer) -> Booster:
-    if last.layer.out_features == 1:
-        classify = y.dtype.kind not in "fiu" or bool(np.isin(y, (0, 1)).all())
-    else:
-        classify = y.size == len(y)
-    return LLBoostClassifier() if classify else LLBoostRegressor()
-
-
-def _verify(
-    booster: Booster,
-    old: torch.nn.Linear,
-    new: torch.nn.Linear,
-    rows: Iterable[HostArray],
-) -> None:
-    """Measure the guarantee on the real layer, and warn if its rounding broke it."""
-    drift, largest, n_flips = 0.0, 0.0, 0
-    for features in rows:
-        inputs = torch.tensor(features).to(old.weight)
-        before, after = (to_host(layer(inputs)) for layer in (old, new))
-        drift = max(drift, float(np.abs(after - before).max()))
-        largest = max(largest, float(np.abs(before).max()))
-        n_flips += int(np.sum(winners(after) != winners(before)))
-    broken = []
-    exact = booster.spectrum_ is not None and booster.rank_ == len(booster.spectrum_)
-    if exact and drift > _ROUNDING * largest:
-        broken.append(f"moves a protected output by {drift:.3g}")
-    if isinstance(booster, LLBoostClassifier):
-        if n_flips > (booster.n_flips_ or 0):
-            broken.append(f"flips {n_flips} protected label(s)")
-        booster.n_flips_ = n_flips
-    booster.train_drift_ = drift
-    if broken:
-        warnings.warn(
-            f"Rounding the boosted layer to {old.weight.dtype} {' and '.join(broken)}. "
-            "For the guarantee, run the model in a higher precision.",
-            UserWarning,
-            stacklevel=3,
+    fitted = clone(booster).set_params(
+        estimator=reader.last.head(kind), protect=protect
+    )
+    try:
+        fitted.fit(
+            new.features,
+            y,
+            # The tokens of one text are held out together.
+            groups=new.samples if reader.last.layout == "tokens" else None,
+            must_fix=None if fixed is None else fixed[new.samples],
         )
+    except ConflictError as error:  # it names rows, which may be tokens
+        error.rows = np.unique(new.samples[error.rows])
+        error.protected_rows = np.unique(owners[error.protected_rows])
+        raise
+    fitted.protect = fitted._rounds = None
+
+    several = kind == "classes" and len(fitted.perturbation_) > 1
+    link = Identity() if kind == "values" else Softmax() if several else Sigmoid()
+    boosted = Boosted(reader, fitted, link)
+    with evaluating(model, boosted.model):
+        boosted.check_protected(old_batches)
+        if fixed is not None:
+            rows = boosted.reader.gather(new_batches, "validation")
+            assert rows.labels is not None
+            y = read_targets(rows.labels, reader.last, config, classify)[1]
+            boosted.check_fixed(rows, y, fixed)
+    return boosted.model, fitted
+
+
+def _check_booster(booster: Any) -> None:
+    if booster is None:
+        return
+    if not isinstance(booster, Booster) or not (
+        booster.estimator is None and booster.protect is None
+    ):
+        raise ValueError(
+            "booster must be an LLBoostClassifier or LLBoostRegressor without "
+            "estimator or protect: those come from model and train_data."
+        )
+    check_parameters(booster.get_params(deep=False))
+
+
+def _check_mask(must_fix: Any, n_samples: int, data: Any) -> HostArray | None:
+    mask = check_must_fix(must_fix, n_samples)
+    shuffles = isinstance(getattr(data, "sampler", None), _SHUFFLING)
+    if shuffles and mask is not None and mask.any() and not mask.all():
+        raise ValueError(
+            "must_fix marks samples by their place, but val_data shuffles them. Give "
+            "the Dataset, or a loader with shuffle=False."
+        )
+    return mask
+
+
+def _protected(
+    reader: Reader, batches: Iterable[Any], booster: Booster
+) -> tuple[HostArray | FeatureSubspace, HostArray]:
+    """Return the protected features, and the sample of each; or only their summary."""
+    # Labels, KL and max_drift need the rows; a span or squared drift does not.
+    exact = (getattr(booster, "preserve", None), booster.rank) == ("outputs", None)
+    if booster.max_drift is not None or (is_classifier(booster) and not exact):
+        rows = reader.gather(batches, "protected", labelled=False)
+        return rows.features, rows.samples
+    each = (reader.read(b, "protected") for b in reader.batches(batches, "protected"))
+    features = (rows.features for rows in each)
+    summary = FeatureSubspace.from_batches(features, device=booster.device)
+    return summary, np.zeros(0, dtype=int)

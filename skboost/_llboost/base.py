@@ -1,4 +1,4 @@
-"""What the regressor and the classifier share: which rows are which, and ``fit``."""
+"""What the regressor and the classifier share: reading the arguments of ``fit``."""
 
 import copy
 from collections.abc import Mapping
@@ -9,27 +9,23 @@ import numpy as np
 from numpy.typing import ArrayLike
 from sklearn.base import BaseEstimator, MetaEstimatorMixin
 from sklearn.metrics import check_scoring
+from sklearn.pipeline import Pipeline
 from sklearn.utils import Tags, check_array, check_random_state, get_tags
+from sklearn.utils.metaestimators import available_if
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from skboost._llboost import wrappers
-from skboost._llboost.boosting import Outcome, Settings, boost
-from skboost._llboost.device import HostArray, gpu_holding, to_host
+from skboost._llboost import rounds, validation
+from skboost._llboost.arrays.backend import HostArray, gpu_holding, to_host
+from skboost._llboost.arrays.rows import FEATURE_FORMAT, is_mapped
 from skboost._llboost.feature_subspace import FeatureSubspace
-from skboost._llboost.features import features_of
-from skboost._llboost.grouping import choose_validation_rows
-from skboost._llboost.heads import AffineHead
-from skboost._llboost.inputs import (
-    Sample,
-    check_parameters,
-    check_weights,
-    count_rows,
-    is_mapped,
-)
-from skboost._llboost.networks import as_net_input, is_skorch
-from skboost._llboost.rows import FEATURE_FORMAT
+from skboost._llboost.fitting import fit_attributes
+from skboost._llboost.heads import columns, wrappers
+from skboost._llboost.heads.networks import as_net_input, is_skorch
+from skboost._llboost.roles import Roles, split
+from skboost._llboost.samples import Sample, count_rows
+from skboost._llboost.settings import Settings
+from skboost._llboost.subspace.sources import is_table
 from skboost._llboost.tasks import Task
-from skboost._llboost.ways import check_way, resolve_preserve
 from skboost._loading import DefaultsOnLoadMixin
 
 
@@ -58,14 +54,21 @@ class HostScoreMixin:
         return super().score(X, to_host(y), to_host(sample_weight))  # type: ignore[misc]
 
 
+def _can_go_in_rounds(self: "BaseLLBoost") -> bool:
+    if self.protect is None or not wrappers.is_frozen(self.estimator):
+        raise AttributeError("partial_fit needs a FrozenEstimator, and protect.")
+    return True
+
+
 class BaseLLBoost(DefaultsOnLoadMixin, MetaEstimatorMixin, BaseEstimator):
     """Base class of the LLBoost estimators, which differ in their ``_task``."""
 
     _task: ClassVar[Task]
     # So that a Pipeline can transform and pass on the validation rows unasked.
     __metadata_request__fit: ClassVar = dict.fromkeys(
-        ("X_val", "y_val", "sample_weight_val"), True
+        ("X_val", "y_val", "sample_weight_val", "groups", "must_fix"), True
     )
+    __metadata_request__partial_fit: ClassVar = {"groups": True, "must_fix": True}
 
     def __init__(
         self,
@@ -81,6 +84,7 @@ class BaseLLBoost(DefaultsOnLoadMixin, MetaEstimatorMixin, BaseEstimator):
         device: str = "auto",
         random_state: int | np.random.RandomState | None = None,
         verbose: int = 0,
+        max_drift: float | None = None,
     ) -> None:
         self.estimator = estimator
         self.solver = solver
@@ -93,6 +97,7 @@ class BaseLLBoost(DefaultsOnLoadMixin, MetaEstimatorMixin, BaseEstimator):
         self.device = device
         self.random_state = random_state
         self.verbose = verbose
+        self.max_drift = max_drift
 
     def fit(
         self,
@@ -103,6 +108,8 @@ class BaseLLBoost(DefaultsOnLoadMixin, MetaEstimatorMixin, BaseEstimator):
         X_val: ArrayLike | None = None,
         y_val: ArrayLike | None = None,
         sample_weight_val: ArrayLike | None = None,
+        groups: ArrayLike | None = None,
+        must_fix: ArrayLike | bool | None = None,
     ) -> Self:
         """Fit the head unless it is frozen, then boost it on the validation rows.
 
@@ -122,68 +129,86 @@ class BaseLLBoost(DefaultsOnLoadMixin, MetaEstimatorMixin, BaseEstimator):
             Their targets.
         sample_weight_val : array-like of shape (n_val,), default=None
             Their weights.
+        groups : array-like of shape (n_val,) or (n_samples,), default=None
+            A label for each validation row, or for each row of X if there is no
+            ``X_val``. Rows of one group are held out together when gamma is chosen.
+            None groups rows that are nearly copies.
+        must_fix : bool or array-like of bool, default=None
+            True, or a mask along the same rows as ``groups``. Those rows have to come
+            out right, or ``fit`` raises :class:`~skboost.exceptions.ConflictError`.
+            Nothing else is learned from them.
 
         Returns
         -------
         self : object
-            The fitted estimator.
+            The fitted estimator. If ``fit`` raises, it is left as it was.
         """
-        model = self._check_setup(X_val, y_val, sample_weight_val)
-        rng = check_random_state(self.random_state)
-        settings = Settings(
-            self.solver,
-            self.gamma,
-            self.rank,
-            resolve_preserve(getattr(self, "preserve", "outputs"), self.protect),
-            self.n_candidates,
-            self.scoring,
-            self.device,
-            gpu_holding(X, X_val, self.protect),
-            self.verbose,
-            seed=rng.randint(2**31 - 1),
-        )
-        raw = _takes_raw_rows(model)
-        given = self._check_sample(X, y, sample_weight, "", raw)
-        sample, mask = given.weighted_rows(), None
-        protected: Any
-        if isinstance(self.protect, FeatureSubspace):
-            names = getattr(self, "feature_names_in_", None)
-            self.protect._check_columns(self.n_features_in_, names, "X")
-            protected, validation = self.protect, sample
-        elif self.protect is not None:
-            protected = Sample(self._check_rows(self.protect, "protect", raw))
-            validation = sample
-        elif X_val is not None:
-            validation = self._check_sample(
-                X_val, y_val, sample_weight_val, "_val", raw
-            )
-            protected, validation = sample, validation.weighted_rows()
+        draft = self._draft(X_val, y_val, sample_weight_val, must_fix)
+        settings, rng = draft._settings(X, X_val)
+        given = draft._check_sample(X, y, sample_weight, "", reset=True)
+        if X_val is not None:
+            new = draft._check_sample(X_val, y_val, sample_weight_val, "_val")
+            roles = Roles(given.present(), _marked(new, groups, must_fix).present())
+        elif self.protect is None:
+            given = _marked(given, groups, must_fix)
+            roles = split(given, self._task, self.validation_fraction, rng)
         else:
-            strata = self._task.strata(sample.y)
-            mask = choose_validation_rows(
-                sample.X, strata, self.validation_fraction, rng
-            )
-            protected, validation = (
-                sample.take(np.flatnonzero(m)) for m in (~mask, mask)
-            )
-        if self.protect is None:
-            if not wrappers.is_frozen(model):
-                self._task.check_compatible(protected.y, validation.y)
-            model = wrappers.fit_clone(model, protected)
+            return self._fit_rounds(draft, _marked(given, groups, must_fix), settings)
+        return self._become(draft, draft._solve(roles, settings))
 
-        opened, (old, new) = features_of(model, protected, validation)
-        outcome = boost(opened.head, old, new, self._task, settings)
-        if mask is not None and not outcome.searched:
-            model, mask = wrappers.fit_clone(model, sample), np.zeros_like(mask)
-            opened, (whole,) = features_of(model, sample)
-            outcome = _with_plain_head(outcome, opened.head, whole.matrix)
-        self.estimator_ = wrappers.with_head(model, opened.closed(outcome.head))
-        self._store(outcome)
-        self.validation_mask_ = mask
-        if mask is not None and given.weights is not None:
-            self.validation_mask_ = np.zeros(len(given.weights), dtype=bool)
-            self.validation_mask_[given.weights > 0] = mask
-        return self
+    @available_if(_can_go_in_rounds)
+    def partial_fit(
+        self,
+        X: ArrayLike,
+        y: ArrayLike,
+        sample_weight: ArrayLike | None = None,
+        *,
+        groups: ArrayLike | None = None,
+        must_fix: ArrayLike | bool | None = None,
+    ) -> Self:
+        """Add a round of new rows, and boost the original head on all of them again.
+
+        Earlier rows of ``must_fix`` stay fixed, and a classifier's earlier rows that
+        were right stay right. This needs a frozen head, and ``protect``.
+
+        Parameters
+        ----------
+        X : {array-like, sparse matrix} of shape (n_samples, n_features)
+            The new rows of this round. The estimator keeps a copy.
+        y : array-like of shape (n_samples,) or (n_samples, n_outputs)
+            Their targets.
+        sample_weight : array-like of shape (n_samples,), default=None
+            Their weights.
+        groups : array-like of shape (n_samples,), default=None
+            As in ``fit``. A group may go on from one round to the next.
+        must_fix : bool or array-like of bool, default=None
+            As in ``fit``. A ``ConflictError`` counts rows from the first round's first.
+
+        Returns
+        -------
+        self : object
+            The fitted estimator. If this call raises, it is left as it was.
+        """
+        if not self.__sklearn_is_fitted__():
+            return self.fit(X, y, sample_weight, groups=groups, must_fix=must_fix)
+        if (stored := getattr(self, "_rounds", None)) is None:
+            raise ValueError(
+                "This model does not hold the new rows that it was fitted on, so "
+                "partial_fit would forget them. Call fit on all of them once."
+            )
+        fixes = stored["must_fix"] is not None and stored["must_fix"].any()
+        draft = self._draft(None, None, None, True if fixes else must_fix)
+        settings, _ = draft._settings(X)
+        latest = _marked(draft._check_sample(X, y, sample_weight, ""), groups, must_fix)
+        right = None
+        if self._task.kind == "classifier":
+            if self.solver == "random":
+                raise ValueError(
+                    'The random solver cannot keep earlier rows right. Use solver="convex".'
+                )
+            hits = self.predict(stored["X"]) == stored["y"]
+            right = hits.reshape(len(hits), -1).all(axis=1)
+        return self._fit_rounds(draft, rounds.extend(stored, right, latest), settings)
 
     def predict(self, X: ArrayLike) -> HostArray:
         """Predict with the boosted head.
@@ -202,79 +227,123 @@ class BaseLLBoost(DefaultsOnLoadMixin, MetaEstimatorMixin, BaseEstimator):
 
     def _delegate(self, method: str, X: ArrayLike) -> HostArray:
         check_is_fitted(self)
-        X = self._check_rows(X, None, _takes_raw_rows(self.estimator_))
+        X = self._check_rows(X, None, self.estimator_)
         return getattr(self.estimator_, method)(as_net_input(self.estimator_, X))
 
     def _model(self) -> Any:
         return self._task.default_head() if self.estimator is None else self.estimator
 
-    def _check_setup(self, X_val: Any, y_val: Any, sample_weight_val: Any) -> Any:
-        """Return the model to boost, if the parameters name one way to give rows."""
-        check_parameters(self.get_params(deep=False))
+    def _draft(self, X_val: Any, y_val: Any, weights_val: Any, must_fix: Any) -> Self:
+        """Check the set-up, and return a copy that takes the state while a fit runs."""
+        parameters, model = self.get_params(deep=False), self._model()
+        validation.check_parameters(parameters)
+        validation.check_combination(
+            parameters, must_fix is not None and must_fix is not False
+        )
         check_scoring(self, self.scoring)
-        model = self._model()
         if not self._task.accepts(model):
             name = type(wrappers.layers(model)[-1]).__name__
             raise ValueError(
                 f"{type(self).__name__} needs a {self._task.kind} as its head, and "
                 f"{name} is not one."
             )
-        check_way(model, self.protect, X_val, y_val, sample_weight_val)
-        return model
+        validation.check_way(model, self.protect, X_val, y_val, weights_val)
+        draft = object.__new__(type(self))
+        draft.__dict__ = self.__dict__.copy()
+        return draft
+
+    def _settings(self, *inputs: Any) -> tuple[Settings, np.random.RandomState]:
+        rng = check_random_state(self.random_state)
+        seed, gpu = rng.randint(2**31 - 1), gpu_holding(*inputs, self.protect)
+        return Settings.of(self.get_params(deep=False), seed, gpu), rng
+
+    def _fit_rounds(self, draft: Self, new: Sample, settings: Settings) -> Self:
+        """Boost a frozen head against ``protect``, and keep the rows for next time."""
+        protected: Sample | FeatureSubspace
+        columns.check_named_alike(self.estimator, self.protect, new.X)
+        if isinstance(protected := self.protect, FeatureSubspace):
+            names = getattr(draft, "feature_names_in_", None)
+            protected._check_columns(draft.n_features_in_, names, "X")
+        else:
+            protected = Sample(
+                draft._check_rows(self.protect, "protect", self.estimator)
+            )
+        attributes = draft._solve(Roles(protected, new.present()), settings)
+        return self._become(draft, attributes | {"_rounds": rounds.store(new)})
+
+    def _solve(self, roles: Roles, settings: Settings) -> dict[str, Any]:
+        return fit_attributes(self._model(), roles, self._task, settings)
+
+    def _become(self, draft: Self, attributes: dict[str, Any]) -> Self:
+        """Take on a finished fit, all at once."""
+        columns = ("n_features_in_", "feature_names_in_")
+        self.__dict__ = {
+            name: value
+            for name, value in vars(draft).items()
+            if name in columns or not (name.endswith("_") or name == "_rounds")
+        } | attributes
+        return self
 
     def _check_sample(
-        self, X: Any, y: Any, weights: Any, suffix: str, raw: bool
+        self, X: Any, y: Any, weights: Any, suffix: str, *, reset: bool = False
     ) -> Sample:
         if y is None:
             raise ValueError(
                 f"{type(self).__name__} requires y to be passed, but the target y "
                 "is None."
             )
-        X = self._check_rows(X, f"X{suffix}", raw)
+        X = self._check_rows(X, f"X{suffix}", self._model(), reset=reset)
         y = self._task.check_targets(to_host(y), f"y{suffix}")
         if len(y) != (n_rows := count_rows(X)):
             raise ValueError(
                 f"X{suffix} and y{suffix} have inconsistent numbers of samples: "
                 f"{n_rows} and {len(y)}."
             )
-        return Sample(X, y, check_weights(weights, n_rows, f"sample_weight{suffix}"))
+        weights = validation.check_weights(weights, n_rows, f"sample_weight{suffix}")
+        return Sample(X, y, weights)
 
-    def _check_rows(self, X: Any, name: str | None, raw: bool) -> Any:
-        """Return rows on the host; ``name`` "X" sets the columns that others must have.
+    def _check_rows(
+        self, X: Any, name: str | None, model: Any, *, reset: bool = False
+    ) -> Any:
+        """Return rows on the host; ``reset`` sets the columns that others must have.
 
-        ``raw`` rows go to a Pipeline or a net, which alone knows what it can take.
+        A Pipeline or a net gets them raw, for it alone knows what it can take.
         """
+        raw = bool(wrappers.transformers(model)) or is_skorch(
+            wrappers.layers(model)[-1]
+        )
         if raw and isinstance(X, Mapping):  # a net's named inputs have no columns
             return X
         X = to_host(X)
-        table = hasattr(X, "columns")
+        table = is_table(X)
         # What fit does not read of a file in blocks, it checks when it gathers it.
         if not (raw or table or (name and is_mapped(X))):
             X = check_array(X, input_name=name or "X", estimator=self, **FEATURE_FORMAT)
         try:
-            validate_data(self, X, reset=name == "X", skip_check_array=True)
+            validate_data(self, X, reset=reset, skip_check_array=True)
         except ValueError as error:
-            if name is None:
+            if name in (None, "X"):
                 raise
-            raise ValueError(f"{name} must have the columns of X. {error}") from error
+            hint = f" {columns.OUTER_PIPELINE}" if name == "protect" else ""
+            raise ValueError(
+                f"{name} must have the columns of X. {error}{hint}"
+            ) from error
         if table and not raw:
             check_array(X, input_name=name or "X", estimator=self, **FEATURE_FORMAT)
         elif count_rows(X) == 0:
             raise ValueError(f"{name or 'X'} is empty: at least 1 sample is required.")
         return X
 
-    def _store(self, outcome: Outcome) -> None:
-        self.coef_ = outcome.coef
-        self.intercept_ = outcome.intercept
-        self.perturbation_ = outcome.perturbation
-        self.gamma_ = outcome.gamma
-        self.rank_ = outcome.rank
-        self.spectrum_ = outcome.spectrum
-        self.device_ = outcome.device
-        self.baseline_score_ = outcome.baseline_score
-        self.best_score_ = outcome.best_score
-        self.search_results_ = outcome.table
-        self.train_drift_ = outcome.drift
+    def __getstate__(self) -> dict[str, Any]:
+        state = dict(super().__getstate__())
+        return state | {"estimator": wrappers.without_history(state.get("estimator"))}
+
+    def __sklearn_clone__(self) -> Self:
+        twin = super().__sklearn_clone__()
+        # Cloning would forget the fitted steps before a frozen head, and refit them.
+        if isinstance(self.estimator, Pipeline) and wrappers.is_frozen(self.estimator):
+            twin.estimator = copy.deepcopy(self.estimator)
+        return twin
 
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "estimator_")
@@ -288,15 +357,10 @@ class BaseLLBoost(DefaultsOnLoadMixin, MetaEstimatorMixin, BaseEstimator):
         return tags
 
 
-def _takes_raw_rows(model: Any) -> bool:
-    return bool(wrappers.transformers(model)) or is_skorch(wrappers.layers(model)[-1])
-
-
-def _with_plain_head(outcome: Outcome, estimator: Any, matrix: Any) -> Outcome:
-    """Put an unboosted head, which takes rows like ``matrix``, in the outcome."""
-    head = AffineHead(estimator, matrix, matrix)
-    zero = np.zeros_like(head.weights)
-    coef, intercept = head.perturbed_weights(zero)
+def _marked(sample: Sample, groups: Any, must_fix: Any) -> Sample:
+    """Attach what runs along the new rows."""
     return replace(
-        outcome, head=estimator, coef=coef, intercept=intercept, perturbation=zero
+        sample,
+        groups=validation.check_groups(groups, len(sample)),
+        must_fix=validation.check_must_fix(must_fix, len(sample)),
     )

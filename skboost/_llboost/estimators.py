@@ -7,10 +7,10 @@ import numpy as np
 from numpy.typing import ArrayLike
 from sklearn.base import ClassifierMixin, RegressorMixin
 from sklearn.utils.metaestimators import available_if
+from sklearn.utils.validation import check_is_fitted
 
+from skboost._llboost.arrays.backend import HostArray
 from skboost._llboost.base import BaseLLBoost, HostScoreMixin
-from skboost._llboost.boosting import Outcome
-from skboost._llboost.device import HostArray
 from skboost._llboost.tasks import Classification, Regression
 
 
@@ -225,6 +225,9 @@ class LLBoostClassifier(HostScoreMixin, ClassifierMixin, BaseLLBoost):
         random_state: int | np.random.RandomState | None = None,
         verbose: int = 0,
         preserve: str = "auto",
+        max_drift: float | None = None,
+        margin: float | str = "auto",
+        new_classes: str = "error",
     ) -> None:
         super().__init__(
             estimator,
@@ -238,8 +241,11 @@ class LLBoostClassifier(HostScoreMixin, ClassifierMixin, BaseLLBoost):
             device=device,
             random_state=random_state,
             verbose=verbose,
+            max_drift=max_drift,
         )
         self.preserve = preserve
+        self.margin = margin
+        self.new_classes = new_classes
 
     @available_if(_head_has("decision_function"))
     def decision_function(self, X: ArrayLike) -> HostArray:
@@ -273,8 +279,22 @@ class LLBoostClassifier(HostScoreMixin, ClassifierMixin, BaseLLBoost):
         """
         return self._delegate("predict_proba", X)
 
-    def _store(self, outcome: Outcome) -> None:
-        super()._store(outcome)
-        self.classes_ = outcome.head.classes_
-        self.preserve_ = "labels" if outcome.keeps_labels else "outputs"
-        self.n_flips_ = outcome.n_flips
+    @available_if(_head_has("predict_proba"))
+    def predict_log_proba(self, X: ArrayLike) -> HostArray:
+        """Return the logarithm of ``predict_proba``.
+
+        Parameters
+        ----------
+        X : {array-like, sparse matrix} of shape (n_samples, n_features)
+            Rows as ``fit`` took them.
+
+        Returns
+        -------
+        log_probabilities : ndarray of shape (n_samples, n_classes)
+            In the order of ``classes_``.
+        """
+        check_is_fitted(self)
+        with np.errstate(divide="ignore"):
+            if hasattr(self.estimator_, "predict_log_proba"):
+                return self._delegate("predict_log_proba", X)
+            return np.log(self.predict_proba(X))

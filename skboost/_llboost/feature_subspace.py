@@ -6,11 +6,8 @@ from itertools import chain
 from typing import Any, Self
 
 import array_api_compat
-import numpy as np
 
-from skboost._llboost.budget import check_subspace_fits
-from skboost._llboost.cluster import reduce_on_cluster
-from skboost._llboost.device import (
+from skboost._llboost.arrays.backend import (
     Backend,
     HostArray,
     check_device,
@@ -19,10 +16,15 @@ from skboost._llboost.device import (
     gpu_holding,
     open_backend,
 )
-from skboost._llboost.moments import Summary, combine, is_compact
-from skboost._llboost.reading import column_names, read_blocks
-from skboost._llboost.rows import Rows, count_entries
-from skboost._llboost.subspace import Subspace, find_subspace
+from skboost._llboost.arrays.rows import count_entries
+from skboost._llboost.subspace.cluster import reduce_on_cluster
+from skboost._llboost.subspace.directions import Subspace, find_subspace
+from skboost._llboost.subspace.sources import (
+    check_subspace_fits,
+    column_names,
+    read_blocks,
+)
+from skboost._llboost.subspace.summary import Summary, combine
 
 _NO_ROWS = "There are no rows to summarise: at least 1 sample is required."
 
@@ -59,8 +61,7 @@ class FeatureSubspace:
 
     Examples
     --------
-    >>> import numpy as np
-    >>> from skboost import FeatureSubspace
+    >>>     >>> from skboost import FeatureSubspace
     >>> rng = np.random.default_rng(0)
     >>> mixing = rng.normal(size=(5, 40))
     >>> batches = (rng.normal(size=(1000, 5)) @ mixing for _ in range(20))
@@ -188,29 +189,18 @@ class FeatureSubspace:
         named = iter(named)
         if (first := next(named, None)) is None:
             raise ValueError(_NO_ROWS)
-        names = column_names(first[1])
+        names: list[tuple[str, ...]] = []
         with open_backend(
             choose_device(device, gpu_holding(first[1]), 0), 0
         ) as backend:
             parts = _consistent_blocks(chain([first], named), names, backend)
-            return cls(combine(parts, backend), names)
-
-    @classmethod
-    def _from_matrix(cls, X: Any, weights: HostArray | None, backend: Backend) -> Self:
-        """Summarise an estimator's own rows, which need no copy while it fits."""
-        parts = read_blocks(X, "The protected matrix", backend, weights)
-        compact = is_compact(count_entries(X), X.shape[1])
-        return cls(next(parts) if compact else combine(parts, backend))
+            return cls(combine(parts, backend), *names)
 
     def _directions(self, backend: Backend, intercept: bool) -> Subspace:
         """Return all the directions of the rows, found once for each device."""
-        key, summary = (backend.name, intercept), self._summary
+        key = backend.name, intercept
         if key not in self._factorised:
-            scale = None if (summary.weights == 1).all() else np.sqrt(summary.weights)
-            rows = Rows(summary.rows, backend, intercept, scale)
-            self._factorised[key] = find_subspace(
-                rows, summary.precision, summary.n_samples
-            )
+            self._factorised[key] = find_subspace(self._summary, backend, intercept)
         return self._factorised[key]
 
     def _check_columns(self, width: int, names: Any, what: str) -> None:
@@ -236,16 +226,19 @@ class FeatureSubspace:
 
 
 def _consistent_blocks(
-    named: Iterable[tuple[str, Any]], names: tuple[str, ...] | None, backend: Backend
+    named: Iterable[tuple[str, Any]], names: list[tuple[str, ...]], backend: Backend
 ) -> Iterator[Summary]:
-    """Read batches that must all have the columns of the first."""
+    """Read batches that must have the same columns; the first names go in ``names``."""
     width, n_rows, n_entries = 0, 0, 0
     for name, batch in named:
         for index, part in enumerate(read_blocks(batch, name, backend)):
             if index == 0:
                 width = width or part.rows.shape[1]
-                columns = part.rows.shape[1], column_names(batch)
-                _check_same_columns(name, columns, "the first batch", (width, names))
+                if (own := column_names(batch)) and not names:
+                    names.append(own)
+                expected = width, names[0] if names else None
+                columns = part.rows.shape[1], own
+                _check_same_columns(name, columns, "the first batch", expected)
             n_rows += part.n_samples
             n_entries += count_entries(part.rows)
             check_subspace_fits(n_rows, width, n_entries, backend)

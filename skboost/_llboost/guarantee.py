@@ -1,77 +1,138 @@
-"""What the protected rows are promised, and what that leaves a solver to search."""
+"""What the protected rows are promised, and which directions that rules out."""
 
 from dataclasses import dataclass
+from typing import Any
 
-from skboost._llboost.device import HostArray
+import numpy as np
+from scipy import sparse
+
+from skboost._llboost.arrays.backend import Backend, HostArray
+from skboost._llboost.arrays.features import Features
+from skboost._llboost.arrays.rows import Rows, column_range, precision_of
+from skboost._llboost.arrays.units import Units
 from skboost._llboost.feature_subspace import FeatureSubspace
-from skboost._llboost.features import Features
-from skboost._llboost.grouping import merge_copies
-from skboost._llboost.judge import Judge
-from skboost._llboost.probing import outputs_of, winners
-from skboost._llboost.problem import Protected
-from skboost._llboost.rows import Rows, stack_rows
-from skboost._llboost.search_space import SearchSpace, find_search_space
-from skboost._llboost.subspace import empty_subspace
+from skboost._llboost.heads.base import Head, HeadRows
+from skboost._llboost.heads.probing import spread_rows
+from skboost._llboost.settings import Settings
+from skboost._llboost.splitting import group_rows
+from skboost._llboost.subspace.directions import Subspace, empty_subspace, find_subspace
+from skboost._llboost.subspace.sources import summarise
+from skboost._llboost.subspace.summary import Summary
+
+# Tall sparse rows that are wider than this are not searched for a hidden null space.
+MAX_SPARSE_COLUMNS = 2048
 
 
 @dataclass(frozen=True)
 class Guarantee:
-    """A search space, and the protected rows if the solver has to watch them.
+    """The directions held, among rows in ``units``, and whether labels are kept.
 
-    ``spectrum`` is that of the protected rows, unless they were never factorised.
+    ``spectrum`` and ``summary`` are None where the rows were never factorised.
     """
 
-    space: SearchSpace
-    watched: Protected | None
+    held: Subspace
     keeps_labels: bool
-    spectrum: HostArray | None
+    units: Units | None
+    spectrum: HostArray | None = None
+    summary: Summary | None = None
+
+    def labels_instead(self, head: Head, backend: Backend) -> "Guarantee":
+        """Return the guarantee that holds no direction, and keeps labels."""
+        nothing = empty_subspace(head.weights.shape[1], backend)
+        return Guarantee(nothing, True, self.units, self.spectrum)
 
 
 def choose_guarantee(
-    judge: Judge,
-    protected: Features,
-    rank: float | None,
-    preserve: str,
-    solver: str,
-    *,
-    row_by_row: bool,
+    head: Head,
+    rows: HeadRows,
+    settings: Settings,
+    units: Units | None,
+    backend: Backend,
 ) -> Guarantee:
-    """Resolve ``rank`` and ``preserve`` on the given rows.
+    """Resolve ``rank``, ``preserve`` and ``max_drift`` on these protected rows."""
+    rank, preserve = settings.rank, settings.preserve
+    nothing = empty_subspace(head.weights.shape[1], backend)
+    if rank is None and (preserve == "labels" or settings.max_drift is not None):
+        return Guarantee(nothing, preserve != "outputs", units)
 
-    ``row_by_row`` says that the price of drift depends on each row's own outputs.
-    """
-    backend, intercept = judge.backend, judge.head.has_intercept
-    validation = judge.features.matrix[judge.rows]
-    nothing = empty_subspace(validation.shape[1] + intercept, backend)
-
-    summarised, subspace, spectrum = protected.subspace, nothing, None
-    if preserve != "labels" or rank is not None:
-        # Weights decide which directions lead, but not what all of them span.
-        weights = None if rank is None else protected.sample.weights
-        summarised = summarised or FeatureSubspace._from_matrix(
-            protected.matrix, weights, backend
+    undecided, (n_rows, width) = preserve == "auto" and rank is None, rows.matrix.shape
+    if undecided:
+        spectrum = (
+            _full_spectrum(head, rows.matrix, backend) if n_rows > width else None
         )
-        subspace = summarised._directions(backend, intercept).leading(rank)
-        spectrum = subspace.spectrum.copy()
-    if subspace.exact or (preserve, solver) == ("outputs", "random"):
-        space = find_search_space(Rows(validation, backend, intercept), subspace)
-        if preserve != "auto" or space.size or rank is not None:
-            return Guarantee(space, None, preserve == "labels", spectrum)
-        subspace = nothing
+        if spectrum is not None:
+            return Guarantee(nothing, True, units, spectrum)
+        low, high = column_range(rows.matrix)
+        n_varying = np.count_nonzero(low < high)
+        undecided = (
+            n_rows >= n_varying and group_rows(rows.matrix).max() + 1 >= n_varying
+        )
+        if undecided and sparse.issparse(rows.matrix) and width > MAX_SPARSE_COLUMNS:
+            return Guarantee(nothing, True, units)
 
-    # Outside an exact null space the convex solver pays for the protected rows' drift,
-    # and either solver may have to keep their labels.
-    if row_by_row:
-        matrix = protected.whole().matrix
-        outputs = outputs_of(judge.head.estimator, matrix)
-        order, totals, _, _ = merge_copies(matrix, winners(outputs), protected.weights)
-        rows, watched = matrix[order], Protected(outputs[order].T, totals)
-    else:
-        assert summarised is not None
-        summary = summarised._summary
-        rows = summary.rows.astype(validation.dtype, copy=False)
-        watched = Protected(None, summary.weights)
-    both = Rows(stack_rows(validation, rows), backend, intercept)
-    del validation, rows  # at scale, each is as large as the stack
-    space = find_search_space(both, subspace)
-    return Guarantee(space, watched, preserve != "outputs", spectrum)
+    # Weights decide which directions lead, but not what all of them span.
+    weights = None if rank is None else rows.sample.weights
+    subspace = rows.subspace or FeatureSubspace(
+        summarise(rows.matrix, weights, backend)
+    )
+    held = subspace._directions(backend, head.has_intercept).leading(rank)
+    spectrum, summary = held.spectrum.copy(), subspace._summary
+    if units is not None and held.exact:
+        held = find_subspace(summary, backend, head.has_intercept, units)
+    elif units is not None:
+        held = held.in_units(units, backend)
+    if undecided and not _new_rows_leave(head, held, low, high, units, backend):
+        return Guarantee(nothing, True, units, spectrum)
+    keeps_labels = preserve == "labels" or (preserve == "auto" and not held.exact)
+    return Guarantee(held, keeps_labels, units, spectrum, summary)
+
+
+def _full_spectrum(head: Head, matrix: Any, backend: Backend) -> HostArray | None:
+    """Return the singular values, if one product shows that no null space is left.
+
+    Columns of zeros do not count.
+    """
+    if sparse.issparse(matrix) and matrix.shape[1] > MAX_SPARSE_COLUMNS:
+        return None
+    features = Features.of(matrix, backend, intercept=head.has_intercept)
+    with np.errstate(over="ignore", invalid="ignore"):
+        gram = backend.to_host(features.gram(np.ones(features.n_rows)))
+    used = gram.diagonal() > 0
+    if not (np.isfinite(gram).all() and used.any()):
+        return None
+    gram, floor = gram[np.ix_(used, used)], max(1e-10, 1e4 * head.precision**2)
+    energy = np.linalg.eigvalsh(gram)[::-1]
+    if energy[-1] > floor * energy[0]:
+        return np.sqrt(energy)
+    lengths = np.sqrt(gram.diagonal())
+    energy, vectors = np.linalg.eigh(gram / lengths / lengths[:, None])
+    if energy[0] < floor * energy[-1]:
+        return None
+    return np.linalg.svdvals((vectors * np.sqrt(energy)).T * lengths)
+
+
+def _new_rows_leave(
+    head: Head,
+    held: Subspace,
+    low: HostArray,
+    high: HostArray,
+    units: Units | None,
+    backend: Backend,
+) -> bool:
+    """Tell whether most new rows leave the span along features that vary within it.
+
+    A blank pixel, an unseen category or a dead unit leaves too little to search.
+    """
+    sample = spread_rows(head.new.matrix)
+    sample = np.where(
+        low < high, sample.toarray() if sparse.issparse(sample) else sample, low
+    )
+    rows = backend.asarray(
+        Rows(sample, backend, head.has_intercept, units=units).host()
+    )
+    left, whole = (
+        backend.to_host(backend.xp.vecdot(part, part))
+        for part in (held.remove_from(rows), rows)
+    )
+    precision = max(head.precision, precision_of(head.new.matrix.dtype))
+    return bool(np.mean(left > max(1e-8, 1e3 * precision) ** 2 * whole) > 0.5)

@@ -1,6 +1,5 @@
-"""All that differs between regression and classification."""
+"""How regression and classification differ in their targets."""
 
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,25 +8,14 @@ from sklearn.linear_model import LogisticRegression, Ridge
 from sklearn.utils import check_array, column_or_1d
 from sklearn.utils.multiclass import check_classification_targets
 
-from skboost._llboost.convex import LossFactory
-from skboost._llboost.device import Backend, HostArray
-from skboost._llboost.heads import AffineHead
-from skboost._llboost.losses import CrossEntropy, SquaredError
-from skboost._llboost.metrics import (
-    Metric,
-    classification_metric,
-    one_hot,
-    regression_metric,
-)
+from skboost._llboost.arrays.backend import HostArray
 
 
 class Regression:
-    """Real targets under squared error."""
+    """Real targets."""
 
     kind = "regressor"
     multi_output = True
-    needs_rows = False  # squared drift depends on their Gram matrix alone
-    default_scoring = "neg_mean_squared_error"
     accepts = staticmethod(is_regressor)
 
     def default_head(self) -> Any:
@@ -44,44 +32,14 @@ class Regression:
 
     def check_compatible(self, known: HostArray, y: HostArray) -> None:
         """Raise unless a head that has learnt ``known`` can be validated on ``y``."""
-        if y[0].size != known[0].size:
-            raise ValueError(
-                f"The validation targets have {y[0].size} column(s), but the head has "
-                f"{known[0].size} output(s). Give one column for each."
-            )
-
-    def encode(self, y: HostArray, head: AffineHead) -> HostArray:
-        """Return the targets with one column per output."""
-        self.check_compatible(head.coef.T, y)
-        return y.reshape(len(y), -1)
-
-    def targets(self, encoded: HostArray, head: AffineHead) -> HostArray:
-        """Return the loss's targets, of shape (n_outputs, n_rows)."""
-        return encoded.T
-
-    def loss(self, head: AffineHead, keep_labels: bool) -> LossFactory:
-        """Return the convex solver's loss."""
-        return SquaredError
-
-    def metric(
-        self,
-        name: str,
-        encoded: HostArray,
-        weights: HostArray,
-        head: AffineHead,
-        backend: Backend,
-    ) -> Metric | None:
-        """Return the scorer ``name`` in batched form, if it has one."""
-        return regression_metric(name, encoded.T, weights, backend)
+        encode(y, None, known[0].size)
 
 
 class Classification:
-    """One label a row under cross-entropy."""
+    """One label a row."""
 
     kind = "classifier"
     multi_output = False
-    needs_rows = True  # for their labels, and their KL divergence
-    default_scoring = "accuracy"
     accepts = staticmethod(is_classifier)
 
     def default_head(self) -> Any:
@@ -101,43 +59,26 @@ class Classification:
 
     def check_compatible(self, known: HostArray, y: HostArray) -> None:
         """Raise unless a head that has learnt ``known`` can be validated on ``y``."""
-        classes = np.unique(known).tolist()
-        if unknown := set(y.tolist()) - set(classes):
-            raise ValueError(
-                f"The validation labels {sorted(unknown)} are unknown to the head, "
-                f"whose classes are {classes}. LLBoost cannot add a class: drop those "
-                "rows, or fit the head on rows of every class."
-            )
-
-    def encode(self, y: HostArray, head: AffineHead) -> HostArray:
-        """Return the index of each label among the head's classes."""
-        classes = head.estimator.classes_
-        self.check_compatible(classes, y)
-        index = {label: i for i, label in enumerate(classes.tolist())}
-        return np.array([index[label] for label in y.tolist()])
-
-    def targets(self, encoded: HostArray, head: AffineHead) -> HostArray:
-        """Return the loss's targets, of shape (n_outputs, n_rows)."""
-        return one_hot(encoded, len(head.coef))
-
-    def loss(self, head: AffineHead, keep_labels: bool) -> LossFactory:
-        """Return the convex solver's loss."""
-        return partial(CrossEntropy, logits=head.gives_logits, keep_labels=keep_labels)
-
-    def metric(
-        self,
-        name: str,
-        encoded: HostArray,
-        weights: HostArray,
-        head: AffineHead,
-        backend: Backend,
-    ) -> Metric | None:
-        """Return the scorer ``name`` in batched form, if it has one."""
-        if name == "neg_log_loss" and not head.gives_logits:
-            return None
-        if name == "f1" and head.estimator.classes_[1] != 1:
-            return None
-        return classification_metric(name, encoded, weights, len(head.coef), backend)
+        encode(y, np.unique(known), 0)
 
 
 Task = Regression | Classification
+
+
+def encode(y: HostArray, classes: HostArray | None, n_outputs: int) -> HostArray:
+    """Return each label's index among ``classes``, or values with a column an output."""
+    if classes is None:
+        if y[0].size != n_outputs:
+            raise ValueError(
+                f"The validation targets have {y[0].size} column(s), but the head has "
+                f"{n_outputs} output(s). Give one column for each."
+            )
+        return y.reshape(len(y), -1)
+    index = {label: i for i, label in enumerate(classes.tolist())}
+    if unknown := set(y.tolist()) - set(index):
+        raise ValueError(
+            f"The validation labels {sorted(unknown)} are unknown to the head, whose "
+            f"classes are {classes.tolist()}. Set new_classes='add' to add them, or "
+            "drop those rows."
+        )
+    return np.array([index[label] for label in y.tolist()])

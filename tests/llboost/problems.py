@@ -11,6 +11,26 @@ from skboost import LLBoostClassifier, LLBoostRegressor
 
 KINDS = ["regression", "multi-output", "binary", "multiclass"]
 SOLVERS = ["convex", "random"]
+# The scorers that are computed for many candidates at once.
+BATCHED = [
+    *(
+        (kind, name)
+        for kind in ("regression", "multi-output")
+        for name in (
+            "neg_mean_squared_error",
+            "neg_root_mean_squared_error",
+            "neg_mean_absolute_error",
+            "r2",
+        )
+    ),
+    *(
+        (kind, name)
+        for kind in ("binary", "multiclass")
+        for name in ("accuracy", "balanced_accuracy", "neg_log_loss", "f1_macro")
+    ),
+    ("binary", "f1"),
+    ("binary", "roc_auc"),
+]
 
 
 @dataclass(frozen=True)
@@ -74,3 +94,30 @@ def with_ones(X):
 
 def weights_of(head):
     return np.column_stack([np.atleast_2d(head.coef_), np.ravel(head.intercept_)])
+
+
+def outputs_only(head):
+    return {} if isinstance(head, Ridge) else {"preserve": "outputs"}
+
+
+def logits(scores):
+    return np.hstack([0 * scores, scores]) if scores.shape[1] == 1 else scores
+
+
+def awkward_rows(rng, shape, n_rows, n_features):
+    X = rng.normal(size=(n_rows, n_features))
+    match shape:
+        case "decaying":
+            rotation = np.linalg.qr(rng.normal(size=(n_features, n_features)))[0]
+            return X * np.logspace(0, -9, n_features) @ rotation
+        case "offset":
+            return X + 1000
+        case "column scales":
+            return X * np.logspace(-3, 3, n_features)
+        case "row scales":
+            return X * 10 ** rng.uniform(-4, 0, (n_rows, 1))
+        case "copies":
+            X[1::3] = X[: len(X[1::3])]
+        case "indicators":
+            return (X > 0.8) * 1.0
+    return X

@@ -10,10 +10,13 @@ from skboost import LLBoostClassifier, LLBoostRegressor
 ESTIMATORS = [
     booster(**parameters)
     for booster in (LLBoostRegressor, LLBoostClassifier)
-    for parameters in ({}, {"rank": 2}, {"rank": 2, "solver": "random"})
+    for parameters in (
+        {},
+        {"rank": 2},
+        {"rank": 2, "solver": "random"},
+        {"max_drift": 0.5},
+    )
 ]
-
-pytestmark = pytest.mark.filterwarnings("ignore:Nothing is left to search")
 
 
 @parametrize_with_checks(ESTIMATORS)

@@ -3,31 +3,12 @@
 import numpy as np
 import pandas as pd
 import pytest
-from problems import SOLVERS, boost, fit_head, make_data
+from problems import BATCHED, SOLVERS, boost, fit_head, make_data
 from sklearn.linear_model import SGDClassifier
 from sklearn.metrics import fbeta_score, get_scorer, make_scorer
 
-from skboost._llboost.judge import Judge
+from skboost._llboost.scoring import Scorer
 
-BATCHED = [
-    *(
-        (kind, name)
-        for kind in ("regression", "multi-output")
-        for name in (
-            "neg_mean_squared_error",
-            "neg_root_mean_squared_error",
-            "neg_mean_absolute_error",
-            "r2",
-        )
-    ),
-    *(
-        (kind, name)
-        for kind in ("binary", "multiclass")
-        for name in ("accuracy", "balanced_accuracy", "neg_log_loss", "f1_macro")
-    ),
-    ("binary", "f1"),
-    ("binary", "roc_auc"),
-]
 OTHERS = [
     ("multi-output", "neg_median_absolute_error"),
     ("regression", "explained_variance"),
@@ -41,7 +22,7 @@ OTHERS = [
 @pytest.mark.parametrize(("kind", "scoring"), BATCHED + OTHERS, ids=str)
 def test_scores_are_scikit_learns(kind, scoring, solver, monkeypatch):
     if (kind, scoring) in BATCHED:
-        monkeypatch.delattr(Judge, "_call_scorer")
+        monkeypatch.delattr(Scorer, "_call")
     data = make_data(kind)
     data.X_val[:10] = data.X_val[10:20]  # ties, some of them across classes
     head, weights = fit_head(data), np.random.default_rng(0).uniform(0.1, 2, 80)

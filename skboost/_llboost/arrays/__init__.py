@@ -1,0 +1,1 @@
+"""NumPy or CuPy, and rows in blocks."""

@@ -1,0 +1,1 @@
+"""What a fit promises: each promise steers a solver, and checks the real model."""

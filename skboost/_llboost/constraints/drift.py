@@ -1,0 +1,31 @@
+"""No protected output moves by more than a limit."""
+
+import numpy as np
+
+from skboost._llboost.arrays.backend import Array, Backend, HostArray
+from skboost._llboost.constraints.base import Inequalities, LinearConstraint, Outputs
+
+
+class MaxDrift(LinearConstraint):
+    """No score moves by more than ``limit``, even with the model's ``rounding``."""
+
+    def __init__(self, limit: float, rounding: float, backend: Backend) -> None:
+        self.limit, self.backend = limit, backend
+        self.cushion = min(rounding + 1e-7 * limit, limit / 2)
+
+    def shortfalls(self, rows: slice, change: Array) -> Array:
+        xp = self.backend.xp
+        return xp.max(xp.abs(change), axis=0) - (self.limit - self.cushion)
+
+    def inequalities(self, rows: HostArray, change: HostArray) -> Inequalities:
+        ones = np.ones(len(rows))
+        return Inequalities(pull_back(change), -self.limit * ones, self.cushion * ones)
+
+    def broken(self, rows: slice, before: Outputs, after: Outputs) -> HostArray:
+        return ~(np.abs(after.scores - before.scores) <= self.limit).all(axis=0)
+
+
+def pull_back(errors: HostArray) -> HostArray:
+    """Return for each row the contrast that opposes the largest of its errors."""
+    largest = np.abs(errors).argmax(axis=0)[:, None] == np.arange(len(errors))
+    return -np.sign(errors.T) * largest

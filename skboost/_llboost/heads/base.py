@@ -1,0 +1,91 @@
+"""A fitted model as old scores and features, and the way back to a model."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+from skboost._llboost.arrays.backend import HostArray
+from skboost._llboost.constraints.base import Outputs
+from skboost._llboost.feature_subspace import FeatureSubspace
+from skboost._llboost.links.base import Link
+from skboost._llboost.samples import Sample, take_rows
+
+
+@dataclass(frozen=True)
+class HeadRows:
+    """Some rows as the user gave them, as a scorer takes them, and as features.
+
+    A ``matrix`` in a file is unchecked, and of any type, until it is read. Where only
+    a ``subspace`` is known, the rows are those that stand for the real ones in it.
+    """
+
+    sample: Sample
+    X: Any
+    matrix: Any
+    subspace: FeatureSubspace | None = None
+
+    def where(self, mask: HostArray) -> Self:
+        """Return the rows that ``mask`` marks."""
+        if mask.all():
+            return self
+        rows = mask.nonzero()[0]
+        X, matrix = take_rows(self.X, rows), self.matrix[rows]
+        return replace(self, sample=self.sample.where(mask), X=X, matrix=matrix)
+
+
+class Head(ABC):
+    """The scores ``old(x) + perturbation @ [features(x), 1]`` of a user's model.
+
+    Attributes
+    ----------
+    model : estimator
+        The model as the user gave it, which is never changed.
+    protected, new : HeadRows
+    weights : ndarray of shape (n_outputs, n_features + has_intercept)
+        The weights that a perturbation is added to.
+    has_intercept : bool
+    classes : ndarray or None
+        None for a regressor.
+    precision, terms : float
+        The relative rounding of the model's sums, and the size of their terms.
+    """
+
+    model: Any
+    protected: HeadRows
+    new: HeadRows
+    weights: HostArray
+    has_intercept: bool
+    classes: HostArray | None
+    precision: float
+    terms: float
+
+    @abstractmethod
+    def scores(
+        self, rows: HeadRows, perturbation: HostArray | None = None
+    ) -> HostArray:
+        """Return the old or the perturbed scores, of shape (n_outputs, n_rows)."""
+
+    @abstractmethod
+    def link(self, scores: HostArray, y: HostArray, weights: HostArray) -> Link:
+        """Return the model's link, given new rows with encoded targets."""
+
+    @abstractmethod
+    def scored(self, perturbation: HostArray | None) -> Any:
+        """Return a model that takes ``HeadRows.X``. It may share state with the old."""
+
+    @abstractmethod
+    def boosted(self, perturbation: HostArray | None) -> Any:
+        """Return the model that the user gets; None gives a copy of their own."""
+
+    @abstractmethod
+    def outputs(self, model: Any, X: Any) -> Iterator[Outputs]:
+        """Run the old or a boosted model on the user's rows, a block at a time."""
+
+    def identity(self) -> Any:
+        """Return a model that predicts from scores as this one does, if it can."""
+        return None
+
+    def attributes(self, perturbation: HostArray) -> dict[str, Any]:
+        """Return the fitted attributes that are particular to this kind of head."""
+        return {}

@@ -1,0 +1,113 @@
+"""A model that ends in an affine map: a linear model, or a network's last layer."""
+
+import copy
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from sklearn.base import is_classifier
+from sklearn.neural_network import MLPClassifier, MLPRegressor
+from sklearn.utils import assert_all_finite
+
+from skboost._llboost.arrays.backend import HostArray
+from skboost._llboost.arrays.rows import is_mapped, precision_of, row_blocks
+from skboost._llboost.constraints.base import Outputs
+from skboost._llboost.feature_subspace import FeatureSubspace
+from skboost._llboost.heads import wrappers
+from skboost._llboost.heads.affine import AffineHead
+from skboost._llboost.heads.base import Head, HeadRows
+from skboost._llboost.heads.columns import check_names
+from skboost._llboost.heads.networks import OpenedPerceptron, OpenedSkorch, is_skorch
+from skboost._llboost.heads.objectives import classifier_link
+from skboost._llboost.heads.opened import Opened, as_matrix
+from skboost._llboost.heads.probing import outputs_of, spread_rows
+from skboost._llboost.links.base import Link
+from skboost._llboost.links.identity import Identity
+from skboost._llboost.samples import Sample
+
+
+def open_estimator(estimator: Any, X: Any) -> Opened:
+    """Split a fitted estimator that takes rows like ``X``."""
+    if isinstance(estimator, MLPClassifier | MLPRegressor):
+        return OpenedPerceptron(estimator, X)
+    return (OpenedSkorch if is_skorch(estimator) else Opened)(estimator, X)
+
+
+class LastStep(Head):
+    """The features are the inputs of the model's own last affine map."""
+
+    def __init__(
+        self, model: Any, protected: Sample | FeatureSubspace, new: Sample
+    ) -> None:
+        self.model, X = model, wrappers.transform(model, new.X)
+        self._opened = open_estimator(wrappers.layers(model)[-1], X)
+        self.new = self._read(new, X, whole=True)
+        if isinstance(protected, FeatureSubspace):
+            check_names(self._opened.head, protected, "protect")
+            self.protected = _stand_ins(protected)
+        else:
+            X = wrappers.transform(model, protected.X)
+            self.protected = self._read(protected, X, whole=False)
+        matrices = self.protected.matrix, self.new.matrix
+        self._affine = affine = AffineHead(self._opened.head, *matrices)
+        self.weights, self.has_intercept = affine.weights, affine.has_intercept
+        self.classes = (
+            affine.estimator.classes_ if is_classifier(affine.estimator) else None
+        )
+        self.precision = max(precision_of(a.dtype) for a in (affine.coef, matrices[0]))
+        self.terms = affine.terms
+
+    def scores(
+        self, rows: HeadRows, perturbation: HostArray | None = None
+    ) -> HostArray:
+        head = self._perturbed(perturbation)
+        scores = np.empty((len(self.weights), rows.matrix.shape[0]))
+        for block in row_blocks(rows.matrix, len(scores)):
+            part = rows.matrix[block]
+            if is_mapped(rows.matrix):
+                assert_all_finite(part, input_name="X")
+            scores[:, block] = outputs_of(head, part).T
+        return scores
+
+    def link(self, scores: HostArray, y: HostArray, weights: HostArray) -> Link:
+        if self.classes is None:
+            return Identity()
+        return classifier_link(scores, y, weights, logits=self._affine.gives_logits)
+
+    def scored(self, perturbation: HostArray | None) -> Any:
+        return self._opened.scored(self._perturbed(perturbation))
+
+    def boosted(self, perturbation: HostArray | None) -> Any:
+        head = copy.deepcopy(self._perturbed(perturbation))
+        return wrappers.with_head(self.model, self._opened.closed(head))
+
+    def outputs(self, model: Any, X: Any) -> Iterator[Outputs]:
+        X = wrappers.transform(model, X)
+        return open_estimator(wrappers.layers(model)[-1], X).outputs(X)
+
+    def identity(self) -> Any:
+        return self._affine.identity()
+
+    def attributes(self, perturbation: HostArray) -> dict[str, Any]:
+        coef, intercept = self._affine.perturbed_weights(perturbation)
+        return {"coef_": coef, "intercept_": intercept}
+
+    def _perturbed(self, perturbation: HostArray | None) -> Any:
+        affine = self._affine
+        return (
+            affine.estimator if perturbation is None else affine.perturbed(perturbation)
+        )
+
+    def _read(self, sample: Sample, X: Any, *, whole: bool) -> HeadRows:
+        X = self._opened.hidden(X)
+        check_names(self._opened.head, X, "X" if whole else "The protected rows")
+        if is_mapped(X) and not whole:
+            as_matrix(spread_rows(X), whole=True)  # the head is probed on these
+        return HeadRows(sample, X, as_matrix(X, whole=whole))
+
+
+def _stand_ins(subspace: FeatureSubspace) -> HeadRows:
+    summary = subspace._summary
+    single = summary.precision > precision_of(float)
+    rows = summary.rows.astype(np.float32 if single else np.float64, copy=False)
+    return HeadRows(Sample(rows, None, summary.weights), rows, rows, subspace)

@@ -1,0 +1,64 @@
+"""What every link offers. Scores have the shape (..., n_outputs, n_rows)."""
+
+from abc import ABC, abstractmethod
+from typing import Any
+
+from skboost._llboost.arrays.backend import Array, HostArray
+
+
+class Link(ABC):
+    """A convex loss on the new rows, and a price for the drift of protected ones.
+
+    The price is the loss against the row's own ``mean``, which is its divergence from
+    its old output. Where the rows are not at hand, or ``needs_rows`` is false, it is
+    ``drift_curvature / 2`` times the squared change of its scores.
+    """
+
+    #: The scorer that ``scoring=None`` stands for.
+    scoring: Any
+    #: The name of a scorer that falls and rises with the loss, if there is one.
+    loss_scoring: str | None = None
+    needs_rows = True
+    drift_curvature: float
+
+    @abstractmethod
+    def loss(self, scores: Array, targets: Array, xp: Any) -> tuple[Array, Array]:
+        """Return each row's loss, and its gradient in the scores."""
+
+    @abstractmethod
+    def curvature(self, scores: Array, xp: Any) -> Array:
+        """Return each row's second derivative, averaged over the directions."""
+
+    def coupling(self, scores: HostArray, weights: HostArray) -> HostArray | None:
+        """Return the rows' mean Hessian over their mean curvature; None is the identity."""
+        return None
+
+    def mean(self, scores: Array, xp: Any) -> Array:
+        """Return the targets that these scores predict."""
+        return scores
+
+    def scores_for(self, targets: HostArray) -> HostArray:
+        """Return the scores at which a regressor predicts these targets."""
+        return targets
+
+    def targets(self, encoded: HostArray, n_outputs: int) -> HostArray:
+        """Lay out values, or indices of classes, like scores."""
+        return encoded.T
+
+
+class DecisionLink(Link):
+    """A classifier's link. Labels are boolean marks, laid out like scores."""
+
+    @abstractmethod
+    def decide(self, scores: HostArray) -> HostArray:
+        """Return the labels that these scores predict."""
+
+    @abstractmethod
+    def leads(self, scores: Array, labels: Array, xp: Any) -> Array:
+        """Return by how much each decision is right: (n_decisions, n_rows)."""
+
+    @abstractmethod
+    def contrasts(
+        self, scores: HostArray, labels: HostArray, decisions: HostArray
+    ) -> HostArray:
+        """Return for each row the gradient of one lead: (n_rows, n_outputs)."""

@@ -1,0 +1,88 @@
+"""Finding rows that are nearly copies: exported twice, jittered or augmented.
+
+Held out alone, such a row is judged by its twin, and every step looks safe.
+"""
+
+from collections.abc import Iterator
+
+import numpy as np
+from scipy import sparse
+from scipy.sparse.csgraph import connected_components
+
+from skboost._llboost.arrays.backend import HostArray
+from skboost._llboost.arrays.rows import Rows
+
+# A row's copies are this many times nearer to it than any other row.
+GAP = 2.5
+# Less will do for neighbours that share a real-valued target.
+SAME_TARGET_GAP = 1.15
+MAX_COPIES = 64
+# Distances are taken in this many random directions, among this many rows at a time.
+N_DIRECTIONS, LEAF_ROWS = 64, 1024
+
+
+def find_near_copies(rows: Rows, targets: HostArray, *, classes: bool) -> HostArray:
+    """Label the rows, so that near copies share a label.
+
+    ``targets`` numbers each row's distinct target, or its class.
+    """
+    n_rows, width = rows.shape
+    rng = np.random.default_rng(0)
+    used = np.flatnonzero(rows.lengths)
+    directions = np.zeros((width, min(len(used), N_DIRECTIONS)))
+    few = len(used) <= N_DIRECTIONS
+    directions[used] = (
+        np.eye(len(used)) if few else rng.choice([-1.0, 1.0], (len(used), N_DIRECTIONS))
+    )
+    points = rows.backend.to_host(rows.dot(rows.backend.asarray(directions)))
+    telling = not classes and targets.max() >= n_rows / MAX_COPIES * 2
+    pairs = [
+        leaf[_pairs(points[leaf], targets[leaf], telling)]
+        for _ in range(1 if n_rows <= LEAF_ROWS else 2)
+        for leaf in _leaves(points, np.arange(n_rows), rng)
+    ]
+    ends = np.hstack(pairs)
+    links = sparse.coo_array((np.ones(ends.shape[1]), tuple(ends)), shape=(n_rows,) * 2)
+    groups = connected_components(links, directed=False)[1]
+    # A tight class is no set of copies, and nothing could be learned with it held out.
+    whole = np.bincount(targets)[targets] if classes else n_rows
+    natural = np.bincount(groups)[groups] > np.minimum(whole / 2, n_rows / 5)
+    return np.where(natural, n_rows + np.arange(n_rows), groups)
+
+
+def _leaves(
+    points: HostArray, rows: HostArray, rng: np.random.Generator
+) -> Iterator[HostArray]:
+    """Halve the rows along random directions, which seldom parts near copies."""
+    if len(rows) <= LEAF_ROWS:
+        yield rows
+        return
+    order = np.argsort(points[rows] @ rng.standard_normal(points.shape[1]))
+    for half in np.array_split(rows[order], 2):
+        yield from _leaves(points, half, rng)
+
+
+def _pairs(points: HostArray, targets: HostArray, telling: bool) -> HostArray:
+    """Link each row to the neighbours that lie before a gap in its distances."""
+    most = min(MAX_COPIES, len(points) // 5)
+    points = points - points.mean(axis=0)
+    lengths = np.vecdot(points, points)
+    if most < 2 or not lengths.any():
+        return np.zeros((2, 0), dtype=int)
+    points = (points / np.sqrt(lengths.mean())).astype(np.float32)
+    lengths = np.vecdot(points, points)
+    squares = points @ (-2 * points.T)
+    squares += lengths
+    nearest = np.sort(squares, axis=1)[:, : most + 1]
+    # Below this, float32 cannot tell distances apart.
+    near = np.maximum(nearest + lengths[:, None], 1e-6 * (1 + lengths[:, None]))
+    gaps = near[:, 1:] / near[:, :-1]
+
+    def within(gap: float) -> HostArray:
+        last = (np.arange(most) * (gaps > gap**2)).max(axis=1)
+        return squares <= nearest[np.arange(len(last)), last, None]
+
+    linked = within(GAP)
+    if telling:
+        linked |= within(SAME_TARGET_GAP) & (targets == targets[:, None])
+    return np.array(np.divmod(np.flatnonzero(linked), len(points)))

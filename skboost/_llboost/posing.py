@@ -1,0 +1,191 @@
+"""A head, its rows and a guarantee, as the arrays and constraints that solvers take."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from skboost._llboost.arrays.backend import Backend, HostArray
+from skboost._llboost.arrays.rows import Rows
+from skboost._llboost.constraints.base import Constraint, LinearConstraint
+from skboost._llboost.constraints.drift import MaxDrift
+from skboost._llboost.constraints.fixed import FIXED_MARGIN, FixLabels, FixValues
+from skboost._llboost.constraints.labels import KEPT_MARGIN, KeepLabels
+from skboost._llboost.constraints.outputs import TOLERANCE, KeepOutputs
+from skboost._llboost.coordinates import Coordinates, Reduction
+from skboost._llboost.guarantee import Guarantee
+from skboost._llboost.heads.base import Head, HeadRows
+from skboost._llboost.heads.opened import as_matrix
+from skboost._llboost.links.base import DecisionLink, Link
+from skboost._llboost.near_copies import find_near_copies
+from skboost._llboost.scoring import DistinctRows
+from skboost._llboost.settings import Settings
+from skboost._llboost.solvers.problem import FixedRows, NewRows, Problem, ProtectedRows
+from skboost._llboost.splitting import join_groups, merge_copies
+from skboost._llboost.tasks import encode
+
+
+@dataclass(frozen=True)
+class Posed:
+    """What the solvers get, and the promises that the last step checks.
+
+    ``fixed`` and ``fixed_rows`` are None if no new row has to come out right.
+    """
+
+    problem: Problem
+    coordinates: Coordinates
+    promises: tuple[Constraint, ...]
+    fixed: FixedRows | None
+    fixed_rows: HeadRows | None
+
+
+@dataclass(frozen=True)
+class _Drifting:
+    """Protected rows that a step can move, or rows that stand for them."""
+
+    matrix: Any
+    weights: HostArray
+    scores: HostArray | None = None
+    constraints: tuple[LinearConstraint, ...] = ()
+
+
+def pose(
+    head: Head,
+    new: DistinctRows,
+    link: Link,
+    guarantee: Guarantee,
+    settings: Settings,
+    backend: Backend,
+) -> Posed:
+    """Pose the problem in the coordinates of what is left to search."""
+    scores = head.scores(head.protected) if guarantee.keeps_labels else None
+    promises = _promises(head, link, guarantee, scores, settings, backend)
+    drifting = _drifting(head, link, guarantee, scores, promises, settings)
+    marks = head.new.sample.marks("must_fix") | head.new.sample.marks("stay_right")
+    fixed_rows = head.new.where(marks) if marks.any() else None
+
+    matrices = {"new": new.given.matrix[new.rows]}
+    if fixed_rows is not None:
+        matrices["fixed"] = fixed_rows.matrix
+    if drifting is not None:
+        matrices["protected"] = drifting.matrix
+    reduction = Reduction(
+        matrices, guarantee.held, head.has_intercept, guarantee.units, backend
+    )
+    if drifting is None or settings.solver == "random":
+        coordinates = reduction.span()
+    else:
+        coordinates = reduction.cheapest(iterative=drifting.scores is not None)
+
+    features, weights, groups = coordinates.features, new.weights, new.copies
+    protected, fixed, lift = None, None, 1.0
+    if settings.chooses_gamma:
+        rows = Rows(matrices["new"], backend, head.has_intercept, units=guarantee.units)
+        groups = _groups(new, rows, classes=head.classes is not None)
+        if (factor := _to_counts(new.given)) > 1:
+            weights, lift = factor * weights, _to_counts(head.protected)
+    if drifting is not None:
+        protected = ProtectedRows(
+            features["protected"],
+            lift * drifting.weights,
+            drifting.scores,
+            drifting.constraints,
+        )
+    if fixed_rows is not None:
+        constraint = _fixing(head, fixed_rows, link, settings, backend)
+        fixed = FixedRows(features["fixed"], (constraint,))
+    targets = link.targets(new.y, len(new.scores))
+    learned = NewRows(features["new"], new.scores, targets, weights, groups)
+    problem = Problem(link, learned, protected)
+    return Posed(problem, coordinates, promises, fixed, fixed_rows)
+
+
+def _promises(
+    head: Head,
+    link: Link,
+    guarantee: Guarantee,
+    scores: HostArray | None,
+    settings: Settings,
+    backend: Backend,
+) -> tuple[Constraint, ...]:
+    """List what the protected rows are promised."""
+    promises: list[Constraint] = []
+    if guarantee.held.exact:
+        promises.append(KeepOutputs(_allowed_rounding(head)))
+    rounding = 4 * head.precision * head.terms
+    if scores is not None:
+        assert isinstance(link, DecisionLink)
+        margin = settings.margin_or(KEPT_MARGIN) * (settings.solver == "convex")
+        promises.append(KeepLabels(link, scores, margin, rounding, backend))
+    if settings.max_drift is not None:
+        promises.append(MaxDrift(settings.max_drift, rounding, backend))
+    return tuple(promises)
+
+
+def _drifting(
+    head: Head,
+    link: Link,
+    guarantee: Guarantee,
+    scores: HostArray | None,
+    promises: tuple[Constraint, ...],
+    settings: Settings,
+) -> _Drifting | None:
+    """Return the protected rows as the solver needs them, if it does."""
+    rows, random = head.protected, settings.solver == "random"
+    if guarantee.held.exact or (random and scores is None):
+        return None
+    weights = rows.sample.row_weights
+    if random:  # its draws depend on the order of the rows, and on their copies
+        assert isinstance(link, DecisionLink)
+        assert scores is not None
+        matrix = as_matrix(rows.matrix, whole=True)
+        order, totals, _, _ = merge_copies(matrix, link.decide(scores).T, weights)
+        return _Drifting(matrix[order], totals, scores[:, order])
+    constraints = tuple(p for p in promises if isinstance(p, LinearConstraint))
+    if link.needs_rows and rows.subspace is None:
+        scores = head.scores(rows) if scores is None else scores
+        return _Drifting(rows.matrix, weights, scores, constraints)
+    if constraints:
+        return _Drifting(rows.matrix, weights, None, constraints)
+    assert guarantee.summary is not None
+    return _Drifting(guarantee.summary.rows, guarantee.summary.weights)
+
+
+def _fixing(
+    head: Head, rows: HeadRows, link: Link, settings: Settings, backend: Backend
+) -> LinearConstraint:
+    """Return the promise that these new rows come out right."""
+    scores, n_outputs = head.scores(rows), len(head.weights)
+    targets = link.targets(encode(rows.sample.y, head.classes, n_outputs), n_outputs)
+    if not isinstance(link, DecisionLink):
+        targets = link.scores_for(targets)
+        size = max(np.abs(targets).max(), np.abs(scores).max())
+        tolerance = max(100 * TOLERANCE * size, _allowed_rounding(head))
+        return FixValues(scores, targets, tolerance, backend)
+    margins = settings.margin_or(FIXED_MARGIN) * rows.sample.marks("must_fix")
+    rounding = 4 * head.precision * head.terms
+    return FixLabels(link, scores, targets, margins, rounding, backend)
+
+
+def _allowed_rounding(head: Head) -> float:
+    """Return the most that the rounding of the head's own sums may move a score."""
+    # A head of zeros has no scale of its own, but its targets do.
+    target = 1.0 if head.classes is not None else np.abs(head.new.sample.y).max()
+    return float(64 * head.precision * max(head.terms, 16 * target))
+
+
+def _groups(new: DistinctRows, rows: Rows, *, classes: bool) -> HostArray:
+    """Group the distinct rows: copies, and the user's groups or else near copies."""
+    if (given := new.given.sample.groups) is None:
+        targets = np.unique(new.y, axis=0, return_inverse=True)[1].ravel()
+        return join_groups(new.copies, find_near_copies(rows, targets, classes=classes))
+    order = np.argsort(new.places, kind="stable")
+    joined = join_groups(new.copies[new.places[order]], given[order])
+    return joined[np.unique(new.places[order], return_index=True)[1]]
+
+
+def _to_counts(rows: HeadRows) -> float:
+    """Return the factor that makes weights which are shares count as whole rows."""
+    if rows.subspace is not None:
+        return 1.0
+    return max(1.0, 1 / float(rows.sample.row_weights.mean()))

@@ -1,0 +1,1 @@
+"""The solvers, which take arrays, a link and constraints."""

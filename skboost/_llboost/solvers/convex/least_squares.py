@@ -1,0 +1,91 @@
+"""Squared error in closed form, with every group of rows held out in turn."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from skboost._llboost.arrays.backend import Array
+from skboost._llboost.solvers.convex.hessian import InverseHessian
+from skboost._llboost.solvers.convex.metric import find_metric
+from skboost._llboost.solvers.convex.minimiser import Minimiser, Step, rotated_sets
+from skboost._llboost.solvers.convex.projection import Projection
+from skboost._llboost.solvers.problem import Problem
+
+
+class LeastSquares(Minimiser):
+    """Minimises the squared error of new rows plus the squared drift of protected."""
+
+    accuracy = 1e-9
+
+    def __init__(self, problem: Problem) -> None:
+        backend, new, protected = problem.backend, problem.new, problem.protected
+        parts = [(rows.features, rows.weights) for rows in (new, protected) if rows]
+        self.problem, self.metric = problem, find_metric(parts)
+        self._features = new.features.rotated(self.metric.rotation).formed().matrix
+        self._errors = backend.asarray(new.scores - new.targets)
+        self._weights = backend.asarray(new.weights)
+        # Protected rows start with no error, so they pull only through the metric.
+        self._pull = -(self._errors * self._weights) @ self._features
+        self._project = Projection(rotated_sets([protected], self.metric), backend)
+
+    def minimise(self, penalty: float) -> Array:
+        hessian = InverseHessian(self.metric.energy, self.problem.backend)
+        hessian.set_penalty(penalty)
+        self.n_steps += 1
+        # The metric is the whole objective, so the nearest allowed point is the best.
+        return self.metric.restore(self._project(hessian.times(self._pull), hessian))
+
+    def path(self) -> Iterator[Step]:
+        backend, xp, energy = (
+            self.problem.backend,
+            self.problem.backend.xp,
+            self.metric.energy,
+        )
+        roots, largest = xp.sqrt(self._weights), self.metric.largest
+        scaled, groups = self._features * roots[:, None], self.problem.new.groups
+        # Groups of one size are held out side by side.
+        sizes = np.bincount(groups)[groups]
+        order = np.lexsort([groups, sizes])
+        batches = [
+            backend.asarray(order[sizes[order] == size].reshape(-1, size), "int64")
+            for size in np.unique(sizes)
+        ]
+        blocks = [_gather(scaled, rows, xp) for rows in batches]
+        back = backend.asarray(np.argsort(order), "int64")
+        targets = backend.asarray(self.problem.new.targets)
+        least = max(float(energy[0]) / 100, 1e-10 * largest)
+        for exponent in np.arange(np.log10(30 * largest), np.log10(least), -0.25):
+            inverse = 1 / (energy + (penalty := float(10**exponent)))
+            point = self._pull * inverse
+            errors = ((self._errors + point @ self._features.T) * roots).T
+            parts = [
+                self._held_out(block, inverse, _gather(errors, rows, xp))
+                for block, rows in zip(blocks, batches, strict=True)
+            ]
+            held_out = xp.take(xp.concat(parts), back, axis=0).T / roots
+            yield Step(penalty, self.metric.restore(point), targets + held_out)
+
+    def _held_out(self, rows: Array, inverse: Array, errors: Array) -> Array:
+        """Return the errors that each group would have, had it been left out.
+
+        ``rows`` has the shape (n_groups, n_rows, size), and ``errors`` one column for
+        each output. Of two equal forms this solves the smaller.
+        """
+        backend, xp = self.problem.backend, self.problem.backend.xp
+        _, n_rows, size = rows.shape
+        eye = xp.eye(min(n_rows, size), dtype=xp.float64, device=backend.device)
+        if n_rows == 1:
+            errors = errors / (1 - (rows[:, 0, :] ** 2 @ inverse))[:, None, None]
+        elif n_rows <= size:
+            errors = xp.linalg.solve(eye - (rows * inverse) @ rows.mT, errors)
+        else:
+            rows = rows * xp.sqrt(inverse)
+            errors = errors + rows @ xp.linalg.solve(
+                eye - rows.mT @ rows, rows.mT @ errors
+            )
+        return xp.reshape(errors, (-1, errors.shape[2]))
+
+
+def _gather(matrix: Array, rows: Array, xp: Array) -> Array:
+    taken = xp.take(matrix, xp.reshape(rows, (-1,)), axis=0)
+    return xp.reshape(taken, (*rows.shape, matrix.shape[1]))

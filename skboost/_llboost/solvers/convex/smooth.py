@@ -1,0 +1,212 @@
+"""Any link's loss by L-BFGS: roughly in folds, and then exactly for one penalty."""
+
+from collections.abc import Callable, Iterator
+from functools import cached_property
+
+import numpy as np
+
+from skboost._llboost.arrays import features as layout
+from skboost._llboost.arrays.backend import Array, HostArray, block_slices
+from skboost._llboost.arrays.features import Features
+from skboost._llboost.arrays.rows import count_entries
+from skboost._llboost.solvers.convex.descent import Descent, Objective
+from skboost._llboost.solvers.convex.hessian import InverseHessian
+from skboost._llboost.solvers.convex.metric import find_metric
+from skboost._llboost.solvers.convex.minimiser import Minimiser, Step, rotated_sets
+from skboost._llboost.solvers.convex.projection import Projection
+from skboost._llboost.solvers.problem import Problem
+
+N_FOLDS = 3
+PATH_TOLERANCE = 5e-2
+POLISH_TOLERANCE = 2e-2
+# With more terms in the scores than this, every digit of the optimum costs seconds.
+LARGE_PROBLEM = 1e7
+# The number of protected scores that show how the outputs are coupled.
+COUPLING_ENTRIES = 2**22
+
+
+class SmoothLoss(Minimiser):
+    """Minimises the link's loss on new rows plus its price for the protected ones.
+
+    It works where the Gram matrix of all rows, each weighted by its curvature, is
+    diagonal. That diagonal is L-BFGS's first guess at the Hessian.
+    """
+
+    def __init__(self, problem: Problem) -> None:
+        self.problem, self.backend = problem, problem.backend
+        link, new, protected = problem.link, problem.new, problem.protected
+        curvature = self._curvature(new.scores)
+        # A row that is confidently wrong has no curvature yet, but soon will.
+        floor = link.drift_curvature / (100 * len(new.scores))
+        curvature += np.average(curvature, weights=new.weights) + floor
+        parts = [(new.features, new.weights * curvature / 2)]
+        if protected is not None:
+            scores = protected.scores
+            each = link.drift_curvature if scores is None else self._curvature(scores)
+            self._drift_weights = protected.weights * each
+            parts.append((protected.features, self._drift_weights))
+        self.metric = find_metric(parts)
+        self._new = new.features.rotated(self.metric.rotation)
+        self._sets = rotated_sets([protected], self.metric)
+        self._descent: Descent | None = None
+
+        n_entries = sum(count_entries(rows.matrix) for rows, _ in parts)
+        large = n_entries * len(new.scores) > LARGE_PROBLEM
+        single = any(rows.dtype == "float32" for rows, _ in parts)
+        constrained = protected is not None and protected.constraints
+        self.accuracy = 1e-3 if large or single else 1e-4 if constrained else 1e-7
+
+    def minimise(self, penalty: float) -> Array:
+        start = self.backend.zeros(len(self.problem.new.scores), self._new.size)
+        return self._descend(start, penalty, self.accuracy)
+
+    def polish(self, step: Step) -> Array:
+        start = self.metric.rotate(step.coordinates)
+        return self._descend(start, step.penalty, POLISH_TOLERANCE)
+
+    def path(self) -> Iterator[Step]:
+        backend, xp, new = self.backend, self.backend.xp, self.problem.new
+        large = count_entries(new.features.matrix) > layout.SINGLE_PRECISION_ENTRIES
+        dtype = "float32" if large else "float64"
+        # In these units weights, rows and curvature are near 1, as float32 needs.
+        weight, largest = float(new.weights.mean()), self.metric.largest
+        unit = (largest / weight / len(new.weights)) ** 0.5
+        features, scale = self._new.formed(dtype, unit), weight * unit**2
+        # The folds are solved side by side, and last of all the problem on every row.
+        held_out = self._folds() == np.arange(N_FOLDS + 1)[:, None]
+        loss = self._loss(
+            features, new.scores, new.targets, ~held_out * new.weights / weight, dtype
+        )
+        n_outputs, energy = len(new.scores), self.metric.energy / scale
+        descent = Descent(
+            _add(loss, self._quadratic_price(dtype, unit, weight)),
+            backend.zeros((N_FOLDS + 1) * n_outputs, features.size, dtype=dtype),
+            InverseHessian(backend.asarray(energy, dtype), backend),
+        )
+        marks = backend.asarray(held_out[:-1, None, :], dtype)
+        scores = backend.asarray(new.scores)
+        for penalty in map(float, largest * 10 ** np.arange(0, -8.1, -0.5)):
+            before = descent.n_steps
+            points = descent.minimise(penalty / scale, PATH_TOLERANCE)
+            if descent.n_steps == before and penalty < largest:
+                return  # the price of drift, and no longer the ridge, holds the step
+            self.n_steps += descent.n_steps - before
+            changes = [
+                xp.sum(
+                    xp.reshape(each, (N_FOLDS, n_outputs, -1)) * marks[..., rows],
+                    axis=0,
+                )
+                for rows, each in features.changes(points[:-n_outputs, :])
+            ]
+            whole = backend.asarray(points[-n_outputs:, :]) / unit
+            yield Step(
+                penalty, self.metric.restore(whole), scores + xp.concat(changes, axis=1)
+            )
+
+    def _descend(self, start: Array, penalty: float, tolerance: float) -> Array:
+        """Solve the exact problem; ``start`` counts only on the first call."""
+        if self._descent is None:
+            hessian = InverseHessian(self.metric.energy, self.backend)
+            hessian.set_penalty(penalty)
+            project = Projection(self._sets, self.backend)
+            start = project(start, hessian)
+            self._descent = Descent(self._objective, start, hessian, project)
+        before = self._descent.n_steps
+        point = self._descent.minimise(penalty, tolerance)
+        self.n_steps += self._descent.n_steps - before
+        self.converged = self._descent.converged
+        return self.metric.restore(point)
+
+    @cached_property
+    def _objective(self) -> Objective:
+        new, protected = self.problem.new, self.problem.protected
+        loss = self._loss(self._new, new.scores, new.targets, new.weights[None, :])
+        if protected is None or protected.scores is None:
+            return _add(loss, self._quadratic_price("float64", 1.0, 1.0))
+        features, scores = self._sets[0].features, protected.scores
+        means = self.problem.link.mean(self.backend.asarray(scores), self.backend.xp)
+        return _add(
+            loss, self._loss(features, scores, means, protected.weights[None, :])
+        )
+
+    def _loss(
+        self,
+        features: Features,
+        scores: HostArray,
+        targets: Array,
+        weights: HostArray,
+        dtype: str = "float64",
+    ) -> Objective:
+        """Return the summed loss of one problem for each row of ``weights``."""
+        backend, xp, link = self.backend, self.backend.xp, self.problem.link
+        offsets, shares = (backend.asarray(a, dtype) for a in (scores, weights))
+        marks = backend.asarray(targets, dtype)
+
+        def of_block(rows: slice, change: Array) -> tuple[Array, Array]:
+            moved = xp.reshape(change, (len(weights), len(scores), -1))
+            moved += offsets[:, rows]
+            losses, gradient = link.loss(moved, marks[:, rows], xp)
+            gradient *= shares[:, None, rows]
+            value = xp.sum(losses * shares[:, rows], dtype=xp.float64)
+            return value, xp.reshape(gradient, change.shape)
+
+        return lambda point: features.total(point, of_block)
+
+    def _quadratic_price(
+        self, dtype: str, unit: float, weight: float
+    ) -> Objective | None:
+        """Return the price of drift with its Hessian held, as a Kronecker product."""
+        backend, xp, protected = self.backend, self.backend.xp, self.problem.protected
+        if protected is None:
+            return None
+        times_gram, coupling = self._drift_gram(dtype, unit, weight), None
+        if protected.scores is not None:
+            some = slice(None, None, -(-protected.scores.size // COUPLING_ENTRIES))
+            scores, weights = protected.scores[:, some], protected.weights[some]
+            coupling = self.problem.link.coupling(scores, weights)
+        mixing = None if coupling is None else backend.asarray(coupling, dtype)
+
+        def price(point: Array) -> tuple[float, Array]:
+            gradient = times_gram(point)
+            if mixing is not None:
+                each = xp.reshape(gradient, (-1, mixing.shape[0], point.shape[1]))
+                gradient = xp.reshape(mixing @ each, point.shape)
+            return float(xp.sum(point * gradient)) / 2, gradient
+
+        return price
+
+    def _drift_gram(
+        self, dtype: str, unit: float, weight: float
+    ) -> Callable[[Array], Array]:
+        """Return the product with the protected rows' curvature-weighted Gram matrix."""
+        backend, rotation = self.backend, self.metric.rotation
+        if rotation is not None:
+            gram = rotation.T @ self.metric.grams[1] @ rotation / (weight * unit**2)
+            matrix = backend.asarray(gram, dtype)
+            return lambda point: point @ matrix
+        features = self._sets[0].features.formed(dtype, unit)
+        weights = backend.asarray(self._drift_weights / weight, dtype)
+        return lambda point: features.total(point, lambda r, x: (0, x * weights[r]))[1]
+
+    def _curvature(self, scores: HostArray) -> HostArray:
+        blocks = block_slices(scores.shape[1], len(scores))
+        link = self.problem.link
+        return np.concatenate([link.curvature(scores[:, rows], np) for rows in blocks])
+
+    def _folds(self) -> HostArray:
+        """Deal the groups to the folds in turn, in the order of their targets."""
+        new = self.problem.new
+        first = np.unique(new.groups, return_index=True)[1]
+        turns = np.argsort(np.lexsort(new.targets[:, first]))
+        return turns[new.groups] % N_FOLDS
+
+
+def _add(first: Objective, second: Objective | None) -> Objective:
+    if second is None:
+        return first
+
+    def total(point: Array) -> tuple[float, Array]:
+        (a, da), (b, db) = first(point), second(point)
+        return a + b, da + db
+
+    return total

@@ -1,0 +1,1 @@
+"""The LLBoost paper's random search."""

@@ -1,0 +1,1 @@
+"""The summary of the protected rows, and what is left to search."""

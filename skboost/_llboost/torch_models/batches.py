@@ -1,0 +1,140 @@
+"""The ways that torch users hold data, as calls of a model and their labels."""
+
+import inspect
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.utils.data import DataLoader, Dataset
+
+from skboost._warnings import warn
+
+BATCH_SIZE = 64
+LABEL_KEYS = ("labels", "label")
+PARALLEL = nn.DataParallel, nn.parallel.DistributedDataParallel
+
+
+@dataclass(frozen=True)
+class Batch:
+    """A model's arguments, their labels or None, and the mask of real tokens or None."""
+
+    args: list[Any]
+    kwargs: dict[str, Any]
+    labels: Any
+    attention_mask: Any
+
+    def run(self, model: nn.Module) -> Any:
+        """Call the model on copies of the arguments, for it may work in place."""
+        # Replicas would each run the layer on a part of the batch.
+        model = model.module if isinstance(model, PARALLEL) else model
+        floats = (p for p in model.parameters() if p.is_floating_point())
+        like = next(floats, torch.empty(0))
+        return model(*_placed(self.args, like), **_placed(self.kwargs, like))
+
+
+class Unpacker:
+    """Splits batches to suit a model's ``forward``.
+
+    The first tuple that it sees shows how many items are inputs. So that one must end
+    in a label, unless ``forward`` requires all of its items.
+    """
+
+    def __init__(self, model: nn.Module) -> None:
+        while isinstance(model, PARALLEL) or "_orig_mod" in model._modules:
+            model = next(model.children())
+        parameters = list(inspect.signature(type(model).forward).parameters.values())[
+            1:
+        ]
+        named = [
+            p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)
+        ]
+        self.names = [p.name for p in named]
+        self.takes_anything = len(named) < len(parameters)
+        self.n_required = max(1, sum(p.default is p.empty for p in named))
+        self.n_inputs: int | None = None
+
+    def __call__(self, batch: Any) -> Batch:
+        """Return the batch as a call of the model."""
+        if isinstance(batch, Mapping):
+            return self._from_mapping(batch, None)
+        items = list(batch) if isinstance(batch, tuple | list) else [batch]
+        if isinstance(items[0], Mapping):
+            return self._from_mapping(items[0], items[-1] if len(items) > 1 else None)
+        if self.n_inputs is None:
+            self.n_inputs = max(len(items) - 1, min(len(items), self.n_required))
+        inputs, rest = items[: self.n_inputs], items[self.n_inputs :]
+        if len(inputs) < self.n_inputs or len(rest) > 1:
+            raise ValueError(
+                f"A batch has {len(items)} items, where earlier ones had "
+                f"{self.n_inputs} input(s) and a label. Give the same inputs in "
+                "train_data as in val_data."
+            )
+        labels = rest[0] if rest else None
+        mask = dict(zip(self.names, inputs, strict=False)).get("attention_mask")
+        if self.names == ["batch"] and not self.takes_anything:
+            return Batch([(*inputs, labels)], {}, labels, mask)
+        whole = len(self.names) == 1 < len(inputs) and not self.takes_anything
+        return Batch([tuple(inputs)] if whole else inputs, {}, labels, mask)
+
+    def _from_mapping(self, batch: Mapping[str, Any], labels: Any) -> Batch:
+        if labels is None:
+            labels = next((batch[key] for key in LABEL_KEYS if key in batch), None)
+        mask = batch.get("attention_mask")
+        if (
+            len(self.names) == 1
+            and self.names[0] not in batch
+            and not self.takes_anything
+        ):
+            return Batch([dict(batch)], {}, labels, mask)
+        inputs = {key: value for key, value in batch.items() if key not in LABEL_KEYS}
+        return Batch([], inputs, labels, mask)
+
+
+def as_batches(data: Any) -> Iterable[Any]:
+    """Return a loader as it is, and a Dataset or an ``(X, y)`` pair in batches."""
+    if isinstance(data, DataLoader):
+        if data.drop_last:
+            warn("The loader has drop_last=True, so its last rows are left out.")
+        return data
+    if isinstance(data, Dataset):
+        return DataLoader(data, BATCH_SIZE, generator=torch.Generator())
+    if isinstance(data, tuple) and len(data) == 2:
+        return list(_slices(*data))
+    raise ValueError(
+        "Data must be a DataLoader, a Dataset or a tuple (X, y), got "
+        f"{type(data).__name__}."
+    )
+
+
+def _placed(value: Any, like: Tensor) -> Any:
+    if isinstance(value, Tensor):
+        dtype = like.dtype if value.is_floating_point() else value.dtype
+        return value.to(like.device, dtype, copy=True)
+    if isinstance(value, Mapping):
+        return {key: _placed(item, like) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(_placed(item, like) for item in value)
+    return value
+
+
+def _slices(X: Any, y: Any) -> Iterator[tuple[Any, ...]]:
+    named = dict(X) if isinstance(X, Mapping) else {"": X}
+    tensors = {key: _as_tensor(value) for key, value in named.items()}
+    y = y if y is None or isinstance(y, Tensor) else np.asarray(y)
+    lengths = {len(part) for part in (*tensors.values(), y) if part is not None}
+    if len(lengths) > 1:
+        raise ValueError(f"X and y have inconsistent numbers of samples: {lengths}.")
+    for start in range(0, lengths.pop(), BATCH_SIZE):
+        rows = slice(start, start + BATCH_SIZE)
+        inputs = {key: tensor[rows] for key, tensor in tensors.items()}
+        first = inputs.get("", inputs)
+        yield (first,) if y is None else (first, y[rows])
+
+
+def _as_tensor(values: Any) -> Tensor:
+    if isinstance(values, Tensor):
+        return values
+    return torch.from_numpy(np.require(values, requirements=["C", "W"]))

@@ -1,0 +1,174 @@
+"""Large jobs: files read in blocks, many classes, and jobs that cannot fit."""
+
+import re
+import tracemalloc
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+from problems import SOLVERS, boost, booster_for, fit_head, make_data
+from scipy import sparse
+from sklearn.frozen import FrozenEstimator
+
+from skboost import FeatureSubspace, LLBoostClassifier, LLBoostRegressor, make_head
+from skboost._llboost.arrays import backend
+from skboost._llboost.subspace import sources
+
+
+def peak_of(function, *arguments):
+    tracemalloc.start()
+    try:
+        function(*arguments)
+        return tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+
+
+def mapped(folder, X):
+    path = folder / f"{len(list(folder.iterdir()))}.npy"
+    np.save(path, X)
+    return np.load(path, mmap_mode="r")
+
+
+@pytest.fixture
+def small_blocks(monkeypatch):
+    for module in (backend, sources):
+        monkeypatch.setattr(module, "BLOCK_ENTRIES", 2**14)
+
+
+def set_memory(monkeypatch, n_bytes):
+    memory = SimpleNamespace(total=n_bytes)
+    monkeypatch.setattr(backend.psutil, "virtual_memory", lambda: memory)
+
+
+@pytest.mark.usefixtures("small_blocks")
+@pytest.mark.parametrize("dtype", ["float32", "float16", "int16"])
+@pytest.mark.parametrize(
+    ("kind", "parameters"),
+    [("multi-output", {}), ("multiclass", {"solver": "random", "preserve": "outputs"})],
+)
+def test_a_mapped_file_is_read_in_blocks(kind, parameters, dtype, tmp_path):
+    data = make_data(kind, n_train=100).map_rows(lambda X: (4 * X).astype(dtype))
+    rows = np.tile(data.X, (800, 1))
+    model = booster_for(
+        FrozenEstimator(fit_head(data)), rank=5, gamma=0.3, **parameters
+    )
+    model.set_params(protect=rows).fit(data.X_val, data.y_val)
+    expected, drift = model.perturbation_, model.train_drift_
+
+    model.set_params(protect=mapped(tmp_path, rows))
+    peak = peak_of(model.fit, mapped(tmp_path, data.X_val), data.y_val)
+
+    assert peak < rows.size  # in bytes: less than a mask of the rows
+    assert expected.any()
+    assert_allclose(model.perturbation_, expected, atol=1e-7)
+    assert model.train_drift_ == pytest.approx(drift)
+
+
+@pytest.mark.parametrize("preserve", ["auto", "labels"])
+@pytest.mark.parametrize("where", ["X", "X_val"])
+@pytest.mark.parametrize("row", [0, 1])  # one that the head is probed on, and one not
+def test_nan_in_a_mapped_file_is_found(preserve, where, row, tmp_path):
+    data = make_data("multiclass", n_train=100)
+    head = fit_head(data)
+    getattr(data, where)[row, 0] = np.nan
+    with pytest.raises(ValueError, match="contains NaN"):
+        boost(head, data.map_rows(lambda X: mapped(tmp_path, X)), preserve=preserve)
+
+
+@pytest.mark.parametrize("gamma", [0.5, "auto"])
+@pytest.mark.parametrize("preserve", ["outputs", "labels"])
+def test_blocks_of_rows_do_not_change_the_optimum(preserve, gamma, monkeypatch):
+    data = make_data("multiclass", n_train=60)
+    settings = {"rank": 5, "gamma": gamma, "preserve": preserve}
+    expected = boost(fit_head(data), data, **settings).perturbation_
+    monkeypatch.setattr(backend, "BLOCK_ENTRIES", 200)
+    assert expected.any()
+    assert_allclose(
+        boost(fit_head(data), data, **settings).perturbation_, expected, atol=1e-5
+    )
+
+
+def many_classes(n_classes, n_rows, n_features):
+    rng = np.random.default_rng(0)
+    means = rng.normal(size=(n_classes, n_features))
+    y = rng.integers(n_classes, size=n_rows)
+    X = np.float32(means[y] + 1.5 * rng.normal(size=(n_rows, n_features)))
+    coef = np.float32(means + 0.5 * rng.normal(size=means.shape)) / 3
+    return make_head(coef, classes=np.arange(n_classes)), X, y
+
+
+def estimate(model, X, y, monkeypatch):
+    """Find the least memory, to a tenth, in which a fit is not refused."""
+    n_bytes = 1e5
+    while True:
+        set_memory(monkeypatch, n_bytes)
+        try:
+            return n_bytes, peak_of(model.fit, X, y)
+        except MemoryError:
+            n_bytes *= 1.1
+
+
+@pytest.mark.usefixtures("small_blocks")
+@pytest.mark.parametrize("solver", SOLVERS)
+def test_a_thousand_classes_need_few_copies_of_the_outputs(solver):
+    head, X, y = many_classes(1000, 3300, 40)
+    model = LLBoostClassifier(
+        head,
+        protect=FeatureSubspace.from_array(X[:300]),
+        solver=solver,
+        gamma=0.5,
+        rank=10,
+        n_candidates=200,
+        random_state=0,
+    )
+    assert peak_of(model.fit, X[300:], y[300:]) < 5 * (8 * 1000 * 3000)
+    assert model.best_score_ > model.baseline_score_
+
+
+@pytest.mark.usefixtures("small_blocks")
+@pytest.mark.parametrize(
+    ("sizes", "parameters"),
+    [
+        ((100, 2000, 30), {"solver": "random", "preserve": "outputs"}),
+        ((100, 1000, 30), {"preserve": "outputs"}),
+        ((3, 3000, 100), {"preserve": "labels"}),
+        ((3, 100, 5000), {"rank": None}),
+    ],
+)
+def test_the_estimate_is_near_the_peak(sizes, parameters, monkeypatch):
+    head, X, y = many_classes(*sizes)
+    settings = {"gamma": 0.01, "rank": 5, "n_candidates": 10} | parameters
+    model = LLBoostClassifier(head, protect=X[::2], **settings)
+    y[::7] = 0  # so that there is something to learn
+    n_bytes, peak = estimate(model, X[1::2], y[1::2], monkeypatch)
+    assert 0.5 < n_bytes / peak < 1.5
+
+
+def test_a_job_that_cannot_fit_is_refused_before_its_rows_are_read(
+    tmp_path, monkeypatch
+):
+    set_memory(monkeypatch, 24e9)
+    shape = 1_281_167, 256
+    rows = np.memmap(tmp_path / "holes", np.float32, "w+", shape=shape)
+    rows[1] = np.nan  # a pass over the rows would stop here
+    head, X, y = many_classes(1000, 3000, 256)
+    with pytest.raises(
+        MemoryError, match=r"1,281,167 protected.*FeatureSubspace"
+    ) as error:
+        LLBoostClassifier(head, protect=rows).fit(X, y)
+    size = re.search(r"about ([\d.]+) GB, and 'cpu' has 24.0 GB", str(error.value))
+    assert 50 < float(size[1]) < 500
+
+
+def test_too_many_rows_of_too_many_features_are_refused(monkeypatch):
+    set_memory(monkeypatch, 24e9)
+    X = sparse.eye_array(100_000, 200_000, format="csr")
+    model = LLBoostRegressor(make_head(np.zeros(200_000)))
+    with pytest.raises(MemoryError, match=r"100,000 rows of 200,000 features.*fewer"):
+        FeatureSubspace.from_array(X)
+    with pytest.raises(MemoryError, match="Protect fewer rows"):
+        model.set_params(protect=X).fit(X[:9], np.ones(9))
+    with pytest.raises(MemoryError, match="Use fewer validation rows"):
+        model.set_params(protect=X[:9]).fit(X, np.ones(100_000))
