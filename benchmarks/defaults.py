@@ -99,11 +99,17 @@ def run(head, X, y, n_old, seed):
 
 
 def cases(classification, regression):
-    """Yield a name, a head, the rows, and the numbers of few and many protected rows."""
+    """Yield a name, a head, the rows, and two numbers of protected rows."""
     logistic = make_pipeline(StandardScaler(), LogisticRegression(max_iter=2000))
     for table in classification:
         X, y = load(table)
-        yield table.item, logistic, X, y, (max(40, 4 * len(set(y))), min(1000, len(y) // 3))
+        yield (
+            table.item,
+            logistic,
+            X,
+            y,
+            (max(40, 4 * len(set(y))), min(1000, len(y) // 3)),
+        )
     for table in regression:
         X, y = load(table)
         steps = [StandardScaler(), RidgeCV(np.logspace(-2, 3, 11))]
@@ -134,7 +140,9 @@ def report(all_cases):
         worst = f"{ours.min():+.1f}", f"{means.min():+.2f}"
         share = np.median((means / refit)[refit > 2])
         task = "classification" if classifies else "regression"
-        print_row(task, len(ours), *shares, *worst, f"{share:.0%} of {sum(refit > 2)} cases")
+        print_row(
+            task, len(ours), *shares, *worst, f"{share:.0%} of {sum(refit > 2)} cases"
+        )
 
 
 if __name__ == "__main__":

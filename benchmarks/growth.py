@@ -62,7 +62,9 @@ def table():
 def documents(n_rows, n_words=30_000, n_topics=5, length=80):
     """Return tf-idf rows of words that follow Zipf's law, tilted by their topic."""
     rng = np.random.default_rng(0)
-    odds = np.exp(0.35 * rng.normal(size=(n_topics, n_words))) / np.arange(3, n_words + 3)
+    odds = np.exp(0.35 * rng.normal(size=(n_topics, n_words))) / np.arange(
+        3, n_words + 3
+    )
     y, words = rng.integers(n_topics, size=n_rows), np.zeros((n_rows, length), int)
     for topic, row in enumerate(odds):
         size = np.sum(y == topic), length

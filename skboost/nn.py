@@ -181,6 +181,11 @@ def _check_booster(booster: Any) -> None:
             "booster must be an LLBoostClassifier or LLBoostRegressor without "
             "estimator or protect: those come from model and train_data."
         )
+    if booster.kernel is not None:
+        raise ValueError(
+            "A kernel's correction does not fit in a layer. Leave kernel out, or fit "
+            "the booster itself on the rows of extract_features."
+        )
     check_parameters(booster.get_params(deep=False))
 
 

@@ -45,6 +45,8 @@ def explain(head: Head, settings: Settings, outcome: Outcome) -> str:
 def _cause(head: Head, settings: Settings, outcome: Outcome) -> str:
     kept, found = "so the head is kept", outcome.found
     if outcome.status == "no_direction":
+        if head.held is not None:
+            return f"The new rows are copies of protected ones, {kept}."
         held, width = outcome.guarantee.held.basis.size, head.weights.shape[1]
         return (
             f"Nothing is left to search, {kept}: the {held} protected directions (of "
@@ -65,8 +67,10 @@ def _cause(head: Head, settings: Settings, outcome: Outcome) -> str:
         )
     if (rejected := outcome.checked.rejected) is not None:
         if KeepOutputs in rejected.broken or not rejected.n_flips:
-            return f"Rounding would move a protected output by {rejected.drift:.3g}, {kept}."
-        return f"Every step found would flip {rejected.n_flips} tied protected row(s), {kept}."
+            drift = rejected.drift
+            return f"Rounding would move a protected output by {drift:.3g}, {kept}."
+        n_flips = rejected.n_flips
+        return f"Every step found would flip {n_flips} tied protected row(s), {kept}."
     if math.isnan(outcome.baseline_score):
         return f"The scorer gives NaN on the validation rows, {kept}."
     if head.new.sample.marks("must_fix").all():
@@ -79,7 +83,11 @@ def _cause(head: Head, settings: Settings, outcome: Outcome) -> str:
 
 def _last_resort(head: Head, outcome: Outcome) -> str:
     if outcome.status == "no_direction" and not outcome.guarantee.held.basis.size:
-        return "Give rows that are not all zero."
+        return (
+            "Give other rows, or max_drift."
+            if head.held
+            else "Give rows that are not all zero."
+        )
     if outcome.status == "rounding":
         return "Standardise the features, use float64, or protect no tied rows."
     return "No other setting that was tried helps. Give rows that the head gets wrong."
@@ -169,6 +177,8 @@ def _modest_gamma(head: Head, outcome: Outcome) -> float:
 
 def _loss_as_scorer(settings: Settings, outcome: Outcome) -> dict[str, Any]:
     link = outcome.link
+    if link.scoring is None:  # a step is judged by the loss already, unless asked
+        return {} if settings.scoring is None else {"scoring": None}
     scoring = link.scoring if settings.scoring is None else settings.scoring
     return (
         {"scoring": link.loss_scoring}

@@ -85,6 +85,8 @@ class BaseLLBoost(DefaultsOnLoadMixin, MetaEstimatorMixin, BaseEstimator):
         random_state: int | np.random.RandomState | None = None,
         verbose: int = 0,
         max_drift: float | None = None,
+        kernel: Any = None,
+        length_scale: float | str = "auto",
     ) -> None:
         self.estimator = estimator
         self.solver = solver
@@ -98,6 +100,8 @@ class BaseLLBoost(DefaultsOnLoadMixin, MetaEstimatorMixin, BaseEstimator):
         self.random_state = random_state
         self.verbose = verbose
         self.max_drift = max_drift
+        self.kernel = kernel
+        self.length_scale = length_scale
 
     def fit(
         self,
@@ -204,7 +208,8 @@ class BaseLLBoost(DefaultsOnLoadMixin, MetaEstimatorMixin, BaseEstimator):
         if self._task.kind == "classifier":
             if self.solver == "random":
                 raise ValueError(
-                    'The random solver cannot keep earlier rows right. Use solver="convex".'
+                    "The random solver cannot keep earlier rows right. Use "
+                    'solver="convex".'
                 )
             hits = self.predict(stored["X"]) == stored["y"]
             right = hits.reshape(len(hits), -1).all(axis=1)
@@ -307,11 +312,12 @@ class BaseLLBoost(DefaultsOnLoadMixin, MetaEstimatorMixin, BaseEstimator):
     ) -> Any:
         """Return rows on the host; ``reset`` sets the columns that others must have.
 
-        A Pipeline or a net gets them raw, for it alone knows what it can take.
+        A Pipeline, a net or a kernel's model gets them raw: it knows what it takes.
         """
         raw = bool(wrappers.transformers(model)) or is_skorch(
             wrappers.layers(model)[-1]
         )
+        raw = raw or self.kernel is not None
         if raw and isinstance(X, Mapping):  # a net's named inputs have no columns
             return X
         X = to_host(X)

@@ -36,6 +36,7 @@ class Outcome:
     link: Link
     device: str
     baseline_score: float
+    best_score: float
 
 
 def boost(head: Head, settings: Settings) -> Outcome:
@@ -49,7 +50,8 @@ def boost(head: Head, settings: Settings) -> Outcome:
         fair = ~head.new.sample.marks("must_fix")
         new = DistinctRows.of(head, head.new.where(fair) if fair.any() else head.new)
         link = head.link(new.scores, new.y, new.weights)
-        scorer = Scorer(head, new, link, settings.scoring, backend)
+        _check_solver_serves(head, link, settings)
+        new, scorer, judge = _scorers(head, new, link, settings, backend)
 
         guarantee = _guarantee(head, new, settings, backend)
         posed = pose(head, new, link, guarantee, settings, backend)
@@ -61,29 +63,59 @@ def boost(head: Head, settings: Settings) -> Outcome:
             guarantee = guarantee.labels_instead(head, backend)
             posed = pose(head, new, link, guarantee, settings, backend)
 
-        status, found = _learn(head, posed, scorer, settings, bool(fair.any()))
+        status, found = _learn(head, posed, scorer, judge, settings, bool(fair.any()))
         if posed.fixed is not None:
             status, found = _fix(head, posed, guarantee, settings, status, found)
         if fair.any() and not fair.all():
             whole = DistinctRows.of(head, head.new)
-            scorer = Scorer(head, whole, link, settings.scoring, backend)
+            scorer = _scorers(head, whole, link, settings, backend)[1]
 
-        checked = check_step(head, posed, guarantee, found.perturbation, scorer)
+        checked = check_step(head, posed, guarantee, found.perturbation, judge)
         if found.perturbation is not None and checked.perturbation is None:
             status = "rounding"
-        return Outcome(
-            status, checked, found, guarantee, link, backend.name, scorer.baseline
+        step = checked.perturbation
+        scores = (
+            scorer.baseline,
+            scorer.baseline if step is None else scorer.of_model(step),
         )
+        return Outcome(status, checked, found, guarantee, link, backend.name, *scores)
 
 
 def starting_gamma(head: Head, gamma: float | str) -> float:
     """Return the radius that ``gamma`` stands for, or that "auto" starts from."""
     if not isinstance(gamma, str):
         return float(gamma)
-    norm = float(np.linalg.norm(head.weights))
-    if gamma == "auto" and norm == 0:
-        norm = 1.0
-    return norm / math.sqrt(head.weights.shape[1])
+    if gamma == "auto" and head.scale == 0:
+        return 1 / math.sqrt(head.weights.shape[1])
+    return head.scale
+
+
+def _scorers(
+    head: Head, new: DistinctRows, link: Link, settings: Settings, backend: Backend
+) -> tuple[DistinctRows, Scorer, Scorer]:
+    """Return the rows under any class weights, the scorer to report, and the judge.
+
+    Unless the user gives a scorer, a head with an objective of its own is judged by it.
+    """
+    usual = "neg_mean_squared_error" if head.classes is None else "accuracy"
+    scoring = usual if settings.scoring is None else settings.scoring
+    judge = scorer = Scorer(head, new, link, scoring, backend)
+    weighted = new.reweighted(head.class_weights(new.y, new.weights))
+    if settings.scoring is None and (link.scoring != usual or weighted is not new):
+        judge = Scorer(head, weighted, link, link.scoring, backend)
+    return weighted, scorer, judge
+
+
+def _check_solver_serves(head: Head, link: Link, settings: Settings) -> None:
+    if (
+        settings.solver == "random"
+        and head.classes is not None
+        and link.scoring is None
+    ):
+        raise ValueError(
+            "The random solver cannot serve a threshold, or several labels a row. Use "
+            'solver="convex".'
+        )
 
 
 def _refuse_if_too_large(job: Job, head: Head, backend: Backend) -> None:
@@ -105,16 +137,22 @@ def _guarantee(
     head: Head, new: DistinctRows, settings: Settings, backend: Backend
 ) -> Guarantee:
     units, protected = None, head.protected
-    if settings.chooses_gamma:  # a given gamma is a norm in the head's own units
+    # A given gamma is a norm in the head's own units.
+    if settings.chooses_gamma and head.held is None:
         rows, weights = new.given.matrix[new.rows], protected.sample.row_weights
         units = choose_units(rows, protected.matrix, weights, head.has_intercept)
     return choose_guarantee(head, protected, settings, units, backend)
 
 
 def _learn(
-    head: Head, posed: Posed, scorer: Scorer, settings: Settings, has_evidence: bool
+    head: Head,
+    posed: Posed,
+    scorer: Scorer,
+    judge: Scorer,
+    settings: Settings,
+    has_evidence: bool,
 ) -> tuple[str, Found]:
-    """Search on the new rows, and keep the step only if the scorer likes it better."""
+    """Search on the new rows, and keep the step only if the judge likes it better."""
     gamma = starting_gamma(head, settings.gamma)
     nothing = Found(0.0, [(0.0, scorer.baseline)])
     if posed.coordinates.size == 0:
@@ -123,13 +161,15 @@ def _learn(
         return "zero_gamma", nothing
     if math.isnan(scorer.baseline) or not has_evidence:
         return "no_gain", nothing
-    found = search(posed, scorer, gamma, settings)
+    found = search(
+        posed, judge if settings.solver == "random" else scorer, gamma, settings
+    )
     if (step := found.perturbation) is None:
         weak = found.evidence is not None and found.evidence.loss > 0
         return "weak_evidence" if weak else "no_gain", found
     if (norm := np.linalg.norm(step)) > found.gamma:  # by rounding
         step = step * (found.gamma / norm)
-    if not scorer.beats_head(scorer.of_model(step)):
+    if not judge.beats_head(judge.of_model(step)):
         return "no_gain", replace(found, perturbation=None, point=None)
     return "boosted", replace(found, perturbation=step)
 

@@ -33,14 +33,13 @@ class Findings:
 
 @dataclass(frozen=True)
 class Checked:
-    """The model that the user gets, its score, and what it does to the protected rows.
+    """The model that the user gets, and what it does to the protected rows.
 
     ``rejected`` holds the findings on a step that had to be given up.
     """
 
     model: Any
     perturbation: HostArray | None
-    score: float
     findings: Findings
     rejected: Findings | None = None
 
@@ -50,7 +49,7 @@ def check_step(
     posed: Posed,
     guarantee: Guarantee,
     perturbation: HostArray | None,
-    scorer: Scorer,
+    judge: Scorer,
 ) -> Checked:
     """Build the user's model, and shorten the step until it keeps every promise.
 
@@ -63,9 +62,9 @@ def check_step(
         findings = _on_protected(head, model, posed, guarantee, step)
         unfixed = _unfixed(head, model, posed)
         if not (findings.broken or len(unfixed)):
-            score = scorer.of_model(step)
-            if posed.fixed is not None or scorer.beats_head(score):
-                return Checked(model, step, score, findings)
+            judged = rejected is None or posed.fixed is not None
+            if judged or judge.beats_head(judge.of_model(step)):
+                return Checked(model, step, findings)
             break
         rejected = findings
         if len(unfixed) or KeepOutputs in findings.broken:
@@ -82,7 +81,7 @@ def check_step(
     if len(unfixed := _unfixed(head, model, posed)):
         others = rejected.broken.values() if rejected else ()
         raise lost_to_rounding(head, unfixed, next(iter(others), np.zeros(0, int)))
-    return Checked(model, None, scorer.baseline, findings, rejected)
+    return Checked(model, None, findings, rejected)
 
 
 def _on_protected(

@@ -1,7 +1,6 @@
 """What to tell a user whose ``must_fix`` rows cannot all be fixed."""
 
 import numpy as np
-from sklearn.metrics import pairwise_distances_argmin
 
 from skboost._llboost.arrays.backend import HostArray
 from skboost._llboost.guarantee import Guarantee
@@ -22,33 +21,29 @@ def clash(
     """Return the error for fixed ``rows[0]`` and any protected ``rows[1]``."""
     own = fixed.sample.places(rows[0])
     others = rows[1] if len(rows) > 1 else np.zeros(0, dtype=int)
-    if (
-        guarantee.held.basis.size
-        and head.protected.subspace is None
-        and not len(others)
-    ):
+    holds = guarantee.held.exact or guarantee.held.basis.size > 0
+    has_rows = head.protected.subspace is None
+    if holds and has_rows and not len(others):
         # Held directions come from all protected rows, so name the nearest.
-        nearest = pairwise_distances_argmin(
-            fixed.matrix[rows[0]], head.protected.matrix
+        others = np.unique(
+            head.nearest_protected(
+                fixed.where(np.isin(np.arange(len(fixed.sample)), rows[0]))
+            )
         )
-        others = np.unique(nearest)
     others = head.protected.sample.places(others)
     ways = ["check their targets, or take them out of must_fix"]
     if len(others):
         ways.append("take those protected rows out")
     if settings.max_drift is not None:
         ways.append("raise max_drift")
-    elif (
-        guarantee.held.basis.size
-        and head.classes is not None
-        and head.protected.subspace is None
-    ):
+    elif holds and has_rows and head.classes is not None:
         ways.append("set preserve='labels' and rank=None")
-    elif guarantee.held.basis.size:
+    elif holds:
         ways.append("allow some drift, with max_drift or rank")
     if not isinstance(settings.margin, str):
         ways.append("lower the margin")
-    ways.append("give the head more room with a kernel")
+    if head.held is None:
+        ways.append("give the head more room with a kernel")
     cause = f"the protected rows {_listed(others)}" if len(others) else "the guarantee"
     return ConflictError(
         f"No model fixes the new rows {_listed(own)}: they clash with each other or "

@@ -66,6 +66,11 @@ class Reduction:
             stop = start + matrix.shape[0]
             features[name], start = Features(formed[start:stop, :], backend), stop
 
+        if "fixed" in features:
+            features["fixed"] = self._without_rounding(
+                features["fixed"], rows.precision
+            )
+
         def lift(point: Array) -> HostArray:
             return self._restore(backend.to_host(space.lift(point)))
 
@@ -111,6 +116,16 @@ class Reduction:
             return self._restore(perturbation)
 
         return Coordinates(features, lift, len(used))
+
+    def _without_rounding(self, fixed: Features, precision: float) -> Features:
+        """Clear what rounding left of rows in the held span, or a step would use it."""
+        backend, xp = self.backend, self.backend.xp
+        whole = Rows(
+            self.matrices["fixed"], backend, self.intercept, units=self.units
+        ).host()
+        noise = max(1e-9, 16 * precision) ** 2 * backend.asarray((whole**2).sum(axis=1))
+        real = xp.sum(fixed.matrix**2, axis=1) > noise
+        return Features(xp.where(real[:, None], fixed.matrix, 0.0), backend)
 
     def _restore(self, weights: HostArray) -> HostArray:
         return weights if self.units is None else self.units.restore(weights)

@@ -226,6 +226,8 @@ class LLBoostClassifier(HostScoreMixin, ClassifierMixin, BaseLLBoost):
         verbose: int = 0,
         preserve: str = "auto",
         max_drift: float | None = None,
+        kernel: Any = None,
+        length_scale: float | str = "auto",
         margin: float | str = "auto",
         new_classes: str = "error",
     ) -> None:
@@ -242,6 +244,8 @@ class LLBoostClassifier(HostScoreMixin, ClassifierMixin, BaseLLBoost):
             random_state=random_state,
             verbose=verbose,
             max_drift=max_drift,
+            kernel=kernel,
+            length_scale=length_scale,
         )
         self.preserve = preserve
         self.margin = margin

@@ -7,16 +7,18 @@ import numpy as np
 
 from skboost._llboost.advice import explain
 from skboost._llboost.boosting import Outcome, boost
+from skboost._llboost.feature_subspace import FeatureSubspace
 from skboost._llboost.heads import wrappers
 from skboost._llboost.heads.base import Head
 from skboost._llboost.heads.columns import check_scaled_alike
 from skboost._llboost.heads.last_step import LastStep
 from skboost._llboost.heads.new_classes import with_classes
+from skboost._llboost.length_scale import kernel_head
 from skboost._llboost.links.base import DecisionLink
 from skboost._llboost.roles import Roles
 from skboost._llboost.samples import Sample
 from skboost._llboost.settings import Settings
-from skboost._llboost.tasks import Task, encode
+from skboost._llboost.tasks import Task
 from skboost._warnings import warn
 from skboost.exceptions import HeadKeptWarning
 
@@ -34,13 +36,12 @@ def fit_attributes(
     grown = (
         with_classes(model, new, protected) if settings.new_classes == "add" else None
     )
-    head = LastStep(model if grown is None else grown, protected, new)
-    if settings.uses_protect:
-        check_scaled_alike(head)
+    head = _head_of(model if grown is None else grown, protected, new, settings)
 
     outcome = boost(head, settings)
 
-    if new.must_fix is None and grown is None:  # rows of a new class cannot be right
+    # Rows of a new class cannot be right, and those of a split were not picked.
+    if new.must_fix is None and grown is None and roles.mask is None:
         _warn_if_all_wrong(head, outcome)
     if outcome.status not in ("boosted", "zero_gamma"):
         warn(explain(head, settings, outcome), HeadKeptWarning)
@@ -48,17 +49,31 @@ def fit_attributes(
     unused = outcome.status == "no_direction" and not new.marks("must_fix").any()
     if unused and mask is not None and roles.whole is not None:
         # The rows that were set aside were of no use, so the head gets them too.
-        head = LastStep(wrappers.fit_clone(unfitted, roles.whole), roles.whole, new)
+        head = _head_of(
+            wrappers.fit_clone(unfitted, roles.whole), roles.whole, new, settings
+        )
         checked = replace(outcome.checked, model=head.boosted(None))
         outcome, mask = replace(outcome, checked=checked), np.zeros_like(mask)
     return _attributes(head, outcome, settings) | {"validation_mask_": mask}
+
+
+def _head_of(
+    model: Any, protected: Sample | FeatureSubspace, new: Sample, settings: Settings
+) -> Head:
+    if settings.kernel is not None:
+        assert isinstance(protected, Sample)
+        return kernel_head(model, protected, new, settings)
+    head = LastStep(model, protected, new)
+    if settings.uses_protect:
+        check_scaled_alike(head)
+    return head
 
 
 def _warn_if_all_wrong(head: Head, outcome: Outcome) -> None:
     sample, link, n_outputs = head.new.sample, outcome.link, len(head.weights)
     if not isinstance(link, DecisionLink):
         return
-    labels = link.targets(encode(sample.y, head.classes, n_outputs), n_outputs)
+    labels = link.targets(head.encode(sample.y), n_outputs)
     if (link.decide(head.scores(head.new)) != labels).any(axis=0).all():
         warn(
             "The head is wrong on every new row. Rows that were picked for being wrong "
@@ -75,7 +90,7 @@ def _attributes(head: Head, outcome: Outcome, settings: Settings) -> dict[str, A
     )
     chose_none = step is None and settings.gamma == "auto"
     step = np.zeros_like(head.weights) if step is None else step
-    attributes = head.attributes(step) | {
+    attributes = {
         "estimator_": checked.model,
         "status_": outcome.status,
         "perturbation_": step,
@@ -85,14 +100,14 @@ def _attributes(head: Head, outcome: Outcome, settings: Settings) -> dict[str, A
         "device_": outcome.device,
         "n_iter_": outcome.found.n_iter,
         "baseline_score_": outcome.baseline_score,
-        "best_score_": checked.score,
+        "best_score_": outcome.best_score,
         "search_results_": outcome.found.table,
         "train_drift_": checked.findings.drift,
-    }
+    } | head.attributes(step)
     if head.classes is None:
         return attributes
     return attributes | {
-        "classes_": head.classes.copy(),
+        "classes_": checked.model.classes_,
         "preserve_": "labels" if guarantee.keeps_labels else "outputs",
         "n_flips_": checked.findings.n_flips,
     }

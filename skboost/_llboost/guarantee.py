@@ -1,6 +1,6 @@
 """What the protected rows are promised, and which directions that rules out."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -52,6 +52,10 @@ def choose_guarantee(
     """Resolve ``rank``, ``preserve`` and ``max_drift`` on these protected rows."""
     rank, preserve = settings.rank, settings.preserve
     nothing = empty_subspace(head.weights.shape[1], backend)
+    if head.held is not None:
+        return Guarantee(
+            replace(nothing, exact=head.held.exact), preserve == "labels", None
+        )
     if rank is None and (preserve == "labels" or settings.max_drift is not None):
         return Guarantee(nothing, preserve != "outputs", units)
 

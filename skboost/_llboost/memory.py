@@ -85,7 +85,8 @@ class Job:
         search = (
             n_formed * size * 2
             + k * (3 * self.n_new + (5 if self.is_classifier else 0) * n_old)
-            + k * size * 20 * folds
+            + k * size * 30 * folds
+            + convex * (2 * min(n * width, 2**18) + 2 * folds * min(k * n, 2**19))
         )
         return 8 * (max(self._subspace_entries, search, squares) + 8 * k * width)
 

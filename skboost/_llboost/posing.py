@@ -8,7 +8,7 @@ import numpy as np
 from skboost._llboost.arrays.backend import Backend, HostArray
 from skboost._llboost.arrays.rows import Rows
 from skboost._llboost.constraints.base import Constraint, LinearConstraint
-from skboost._llboost.constraints.drift import MaxDrift
+from skboost._llboost.constraints.drift import MaxDrift, MaxLogDrift
 from skboost._llboost.constraints.fixed import FIXED_MARGIN, FixLabels, FixValues
 from skboost._llboost.constraints.labels import KEPT_MARGIN, KeepLabels
 from skboost._llboost.constraints.outputs import TOLERANCE, KeepOutputs
@@ -17,12 +17,12 @@ from skboost._llboost.guarantee import Guarantee
 from skboost._llboost.heads.base import Head, HeadRows
 from skboost._llboost.heads.opened import as_matrix
 from skboost._llboost.links.base import DecisionLink, Link
+from skboost._llboost.links.log import Log
 from skboost._llboost.near_copies import find_near_copies
 from skboost._llboost.scoring import DistinctRows
 from skboost._llboost.settings import Settings
 from skboost._llboost.solvers.problem import FixedRows, NewRows, Problem, ProtectedRows
 from skboost._llboost.splitting import join_groups, merge_copies
-from skboost._llboost.tasks import encode
 
 
 @dataclass(frozen=True)
@@ -75,7 +75,9 @@ def pose(
     if drifting is None or settings.solver == "random":
         coordinates = reduction.span()
     else:
-        coordinates = reduction.cheapest(iterative=drifting.scores is not None)
+        coordinates = reduction.cheapest(
+            iterative=isinstance(link, DecisionLink) and drifting.scores is not None
+        )
 
     features, weights, groups = coordinates.features, new.weights, new.copies
     protected, fixed, lift = None, None, 1.0
@@ -117,8 +119,12 @@ def _promises(
         assert isinstance(link, DecisionLink)
         margin = settings.margin_or(KEPT_MARGIN) * (settings.solver == "convex")
         promises.append(KeepLabels(link, scores, margin, rounding, backend))
-    if settings.max_drift is not None:
-        promises.append(MaxDrift(settings.max_drift, rounding, backend))
+    if (limit := settings.max_drift) is not None and isinstance(link, Log):
+        promises.append(
+            MaxLogDrift(limit, rounding, head.scores(head.protected), backend)
+        )
+    elif limit is not None:
+        promises.append(MaxDrift(limit, rounding, backend))
     return tuple(promises)
 
 
@@ -145,9 +151,8 @@ def _drifting(
     if link.needs_rows and rows.subspace is None:
         scores = head.scores(rows) if scores is None else scores
         return _Drifting(rows.matrix, weights, scores, constraints)
-    if constraints:
+    if constraints or guarantee.summary is None:
         return _Drifting(rows.matrix, weights, None, constraints)
-    assert guarantee.summary is not None
     return _Drifting(guarantee.summary.rows, guarantee.summary.weights)
 
 
@@ -156,12 +161,13 @@ def _fixing(
 ) -> LinearConstraint:
     """Return the promise that these new rows come out right."""
     scores, n_outputs = head.scores(rows), len(head.weights)
-    targets = link.targets(encode(rows.sample.y, head.classes, n_outputs), n_outputs)
+    targets = link.targets(head.encode(rows.sample.y), n_outputs)
     if not isinstance(link, DecisionLink):
-        targets = link.scores_for(targets)
-        size = max(np.abs(targets).max(), np.abs(scores).max())
+        if not np.isfinite(needed := link.scores_for(targets) - scores).all():
+            raise ValueError("must_fix cannot bring a head with a log link to 0.")
+        size = max(np.abs(targets).max(), np.abs(link.mean(scores, np)).max())
         tolerance = max(100 * TOLERANCE * size, _allowed_rounding(head))
-        return FixValues(scores, targets, tolerance, backend)
+        return FixValues(needed, targets, tolerance, backend)
     margins = settings.margin_or(FIXED_MARGIN) * rows.sample.marks("must_fix")
     rounding = 4 * head.precision * head.terms
     return FixLabels(link, scores, targets, margins, rounding, backend)

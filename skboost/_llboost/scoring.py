@@ -1,7 +1,7 @@
 """The user's scorer on some new rows, for real models and for arrays of scores."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
@@ -14,7 +14,6 @@ from skboost._llboost.heads.linear import LinearClassifier
 from skboost._llboost.links.base import Link
 from skboost._llboost.solvers import metrics
 from skboost._llboost.splitting import merge_copies
-from skboost._llboost.tasks import encode
 
 # What make_scorer returns: a scorer that sees a model only through its predictions.
 _PredictionScorer = type(get_scorer("r2"))
@@ -24,7 +23,7 @@ _PredictionScorer = type(get_scorer("r2"))
 class DistinctRows:
     """Each distinct pair of a row and a target once, in an order set by their content.
 
-    ``rows[places]`` are equal to the given rows. ``copies`` is shared by equal features.
+    ``rows[places]`` equal the given rows. Rows of equal features share ``copies``.
     """
 
     given: HeadRows
@@ -38,27 +37,40 @@ class DistinctRows:
     @classmethod
     def of(cls, head: Head, given: HeadRows) -> Self:
         """Merge the copies among some new rows."""
-        y = encode(given.sample.y, head.classes, len(head.weights))
+        y = head.encode(given.sample.y)
         rows, weights, copies, places = merge_copies(
             given.matrix, y, given.sample.row_weights
         )
         scores = head.scores(given)[:, rows]
         return cls(given, rows, places, copies, y[rows], weights, scores)
 
+    def reweighted(self, factors: HostArray | None) -> Self:
+        """Return the rows with their weights multiplied by these, if there are any."""
+        if factors is None:
+            return self
+        weights = self.given.sample.row_weights * factors[self.places]
+        given = replace(self.given, sample=replace(self.given.sample, weights=weights))
+        return replace(self, given=given, weights=self.weights * factors)
+
 
 class Scorer:
     """Scores a head and its perturbations.
 
     A batched ``metric`` sees the distinct rows, and any other scorer the given ones.
+    ``scoring=None`` is the link's own loss.
     """
 
     def __init__(
         self, head: Head, new: DistinctRows, link: Link, scoring: Any, backend: Backend
     ) -> None:
         self.head, self.new, self.backend = head, new, backend
-        scoring = link.scoring if scoring is None else scoring
         self._scorer, self._identity = get_scorer(scoring), head.identity()
-        self.metric = None if self._identity is None else self._batched(scoring, link)
+        self.metric: metrics.Metric | None = None
+        if scoring is None:
+            targets = link.targets(new.y, len(new.scores))
+            self.metric = metrics.negative_loss(link, targets, new.weights, backend)
+        elif self._identity is not None:
+            self.metric = self._batched(scoring, link)
         self.baseline = self.of_model(None)
 
     def of_model(self, perturbation: HostArray | None) -> float:

@@ -27,6 +27,8 @@ class Settings:
     max_drift: float | None = None
     margin: float | str = "auto"
     new_classes: str = "error"
+    kernel: Any = None
+    length_scale: float | str = "auto"
 
     @classmethod
     def of(cls, parameters: dict[str, Any], seed: int, data_gpu: int | None) -> Self:
@@ -34,6 +36,8 @@ class Settings:
         own = {f.name: parameters[f.name] for f in fields(cls) if f.name in parameters}
         if isinstance(parameters["protect"], FeatureSubspace):
             own["preserve"] = "outputs"  # labels need the rows
+        if own["kernel"] is not None and own.get("preserve") == "auto":
+            own["preserve"] = "outputs" if own["max_drift"] is None else "labels"
         if own["max_drift"] == 0:  # which only an exact null space can give
             own |= {"max_drift": None, "rank": None, "preserve": "outputs"}
         uses_protect = parameters["protect"] is not None

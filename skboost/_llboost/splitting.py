@@ -98,7 +98,7 @@ def choose_validation_rows(
     if count == 0:
         raise ValueError(
             f"No row can be set aside for validation: X has {n_groups} sample(s) with "
-            "distinct features or groups, and the head needs them all (one for each class). Give "
-            "more rows, or pass X_val and y_val."
+            "distinct features or groups, and the head needs them all (one for each "
+            "class). Give more rows, or pass X_val and y_val."
         )
     return np.isin(groups, np.argsort(turn, kind="stable")[:count])

@@ -3,12 +3,14 @@
 from typing import Any
 
 import numpy as np
+from scipy import sparse
 from sklearn.base import is_classifier, is_regressor
 from sklearn.linear_model import LogisticRegression, Ridge
 from sklearn.utils import check_array, column_or_1d
-from sklearn.utils.multiclass import check_classification_targets
+from sklearn.utils.multiclass import check_classification_targets, is_multilabel
 
 from skboost._llboost.arrays.backend import HostArray
+from skboost._llboost.subspace.sources import is_table
 
 
 class Regression:
@@ -36,7 +38,7 @@ class Regression:
 
 
 class Classification:
-    """One label a row."""
+    """One label a row, or several."""
 
     kind = "classifier"
     multi_output = False
@@ -47,7 +49,10 @@ class Classification:
         return LogisticRegression(max_iter=1000)
 
     def check_targets(self, y: Any, name: str) -> HostArray:
-        """Return labels of shape (n_rows,)."""
+        """Return labels of shape (n_rows,), or a column of 0 and 1 for each label."""
+        y = y.toarray() if sparse.issparse(y) else np.asarray(y) if is_table(y) else y
+        if is_multilabel(y):
+            return check_array(y, dtype=None, input_name=name).astype(int)
         y = column_or_1d(y, warn=True)
         y = check_array(y, ensure_2d=False, dtype=None, input_name=name)
         check_classification_targets(y)
@@ -55,18 +60,18 @@ class Classification:
 
     def strata(self, y: HostArray) -> HostArray:
         """Return the groups that a split keeps in proportion."""
-        return np.unique(y, return_inverse=True)[1]
+        return np.zeros(len(y)) if y.ndim > 1 else np.unique(y, return_inverse=True)[1]
 
     def check_compatible(self, known: HostArray, y: HostArray) -> None:
         """Raise unless a head that has learnt ``known`` can be validated on ``y``."""
-        encode(y, np.unique(known), 0)
+        encode(y, np.unique(known) if known.ndim == 1 else None, known[0].size)
 
 
 Task = Regression | Classification
 
 
 def encode(y: HostArray, classes: HostArray | None, n_outputs: int) -> HostArray:
-    """Return each label's index among ``classes``, or values with a column an output."""
+    """Return each label's index among ``classes``, or else a column an output."""
     if classes is None:
         if y[0].size != n_outputs:
             raise ValueError(
@@ -74,6 +79,11 @@ def encode(y: HostArray, classes: HostArray | None, n_outputs: int) -> HostArray
                 f"{n_outputs} output(s). Give one column for each."
             )
         return y.reshape(len(y), -1)
+    if y.ndim > 1:
+        raise ValueError(
+            f"y has {y.shape[1]} columns, but the head gives a row one class. Give one "
+            "label a row."
+        )
     index = {label: i for i, label in enumerate(classes.tolist())}
     if unknown := set(y.tolist()) - set(index):
         raise ValueError(

@@ -119,6 +119,14 @@ _RULES: dict[str, tuple[str, Callable[[Any], bool]]] = {
         "'auto' or a finite number >= 0",
         lambda v: _is_one_of(v, "auto") or _is_size(v),
     ),
+    "kernel": (
+        "None, 'laplacian', 'rbf' or a callable",
+        lambda v: v is None or _is_one_of(v, "laplacian", "rbf") or callable(v),
+    ),
+    "length_scale": (
+        "'auto' or a finite number > 0",
+        lambda v: _is_one_of(v, "auto") or _is_between(v, 0, math.inf),
+    ),
     "new_classes": ("'error' or 'add'", lambda v: _is_one_of(v, "error", "add")),
 }
 
@@ -153,11 +161,18 @@ def check_combination(parameters: dict[str, Any], fixes: bool) -> None:
                 "does not hold them. Set protect to the rows, or use "
                 "preserve='outputs'."
             )
-        if limited:
+        if limited or parameters["kernel"] is not None:
             raise ValueError(
-                "max_drift needs the protected rows, and a FeatureSubspace does not "
-                "hold them. Set protect to the rows."
+                "max_drift and kernel need the protected rows, and a FeatureSubspace "
+                "does not hold them. Set protect to the rows."
             )
+    if parameters["kernel"] is None and parameters["length_scale"] != "auto":
+        raise ValueError("length_scale belongs to a kernel. Give one, or leave it out.")
+    if parameters["kernel"] is not None and parameters.get("new_classes") == "add":
+        raise ValueError(
+            "A kernel cannot add a class. Add it to a linear head first, with "
+            "kernel=None, and then correct that model."
+        )
 
 
 def check_way(

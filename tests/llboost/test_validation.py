@@ -134,6 +134,7 @@ def test_weights_are_repeats_in_any_order(kind, solver, rank, one_hot):
     "case", ["lacks a class", "one class", "one row", "contradicts"]
 )
 @pytest.mark.parametrize("scoring", [None, "neg_log_loss"])
+@pytest.mark.filterwarnings("ignore:The head is wrong on every new row")
 def test_awkward_validation_sets_give_a_valid_model(case, gamma, solver, scoring):
     data = make_data("multiclass")
     head = fit_head(data)

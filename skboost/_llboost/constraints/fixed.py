@@ -33,12 +33,12 @@ class FixLabels(Leads):
 
 
 class FixValues(LinearConstraint):
-    """Each row's scores, once ``scores``, become ``targets`` to ``tolerance``."""
+    """Each row's outputs become ``targets``, which its scores do by ``needed``."""
 
     def __init__(
-        self, scores: HostArray, targets: HostArray, tolerance: float, backend: Backend
+        self, needed: HostArray, targets: HostArray, tolerance: float, backend: Backend
     ) -> None:
-        self.targets, self.needed = targets, targets - scores
+        self.targets, self.needed = targets, needed
         self.tolerance, self.backend = tolerance, backend
 
     def shortfalls(self, rows: slice, change: Array) -> Array:

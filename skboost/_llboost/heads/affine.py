@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 from scipy import sparse
+from scipy.special import expit
 from sklearn.base import is_classifier
 
 from skboost._llboost.arrays.backend import HostArray
@@ -13,6 +14,7 @@ from skboost._llboost.arrays.rows import stack_rows
 from skboost._llboost.heads import probing
 from skboost._llboost.heads.linear import (
     LinearClassifier,
+    LinearLabels,
     LinearRegressor,
     logistic_link,
 )
@@ -46,7 +48,10 @@ class AffineHead:
             if declared is None
             else declared
         )
-        if is_classifier(estimator):
+        self.multilabel = is_classifier(estimator) and probing.is_multilabel(
+            estimator, rows
+        )
+        if is_classifier(estimator) and not self.multilabel:
             probing.check_decisions(estimator, rows)
         self.has_intercept = bool(
             getattr(estimator, "fit_intercept", False) or self.intercept.any()
@@ -74,7 +79,7 @@ class AffineHead:
         # Rows whose scores saturate every link would make all links look alike.
         rows = stack_rows(self._rows, 0.01 * self._rows)
         scores = probing.outputs_of(self.estimator, rows)
-        expected = logistic_link(scores)
+        expected = expit(scores) if self.multilabel else logistic_link(scores)
         actual = probing.ask(self.estimator, "predict_proba", rows)
         return probing.agree(actual, expected, 1.0, 1e-6)
 
@@ -97,8 +102,10 @@ class AffineHead:
         if self._writable:
             return self._rewritten(coef, intercept)
         offsets = np.ravel(intercept) if self.has_intercept else None
-        head: LinearClassifier | LinearRegressor
-        if is_classifier(self.estimator):
+        head: LinearClassifier | LinearLabels | LinearRegressor
+        if self.multilabel:
+            head = LinearLabels(coef, offsets, self.gives_logits)
+        elif is_classifier(self.estimator):
             classes = self.estimator.classes_
             head = LinearClassifier(np.atleast_2d(coef), offsets, classes, self._link)
         else:
@@ -111,10 +118,9 @@ class AffineHead:
 
     def identity(self) -> Any:
         """Return a head of the same kind whose features are its own outputs."""
-        eye = np.eye(len(self.coef))
-        if is_classifier(self.estimator):
-            return LinearClassifier(eye, None, self.estimator.classes_, self._link)
-        return LinearRegressor(eye[0] if len(eye) == 1 else eye, None)
+        if not is_classifier(self.estimator):
+            return identity_head(len(self.coef), None, None)
+        return identity_head(len(self.coef), self.estimator.classes_, self._link)
 
     @cached_property
     def _coef_is_flat(self) -> bool:
@@ -175,3 +181,11 @@ class AffineHead:
     def _centres_features(self) -> bool:
         """Whether, as in PLS, ``intercept_`` is not the output at the origin."""
         return bool(np.any(self.estimator.intercept_ != self.intercept))
+
+
+def identity_head(n_outputs: int, classes: HostArray | None, link: Any) -> Any:
+    """Return a head whose features are its own outputs."""
+    eye = np.eye(n_outputs)
+    if classes is None:
+        return LinearRegressor(eye[0] if n_outputs == 1 else eye, None)
+    return LinearClassifier(eye, None, classes, link)

@@ -5,11 +5,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
+from sklearn.metrics import pairwise_distances_argmin
+
 from skboost._llboost.arrays.backend import HostArray
 from skboost._llboost.constraints.base import Outputs
 from skboost._llboost.feature_subspace import FeatureSubspace
 from skboost._llboost.links.base import Link
 from skboost._llboost.samples import Sample, take_rows
+from skboost._llboost.tasks import encode
 
 
 @dataclass(frozen=True)
@@ -34,6 +37,14 @@ class HeadRows:
         return replace(self, sample=self.sample.where(mask), X=X, matrix=matrix)
 
 
+@dataclass(frozen=True)
+class Held:
+    """How many protected directions the features avoid, and whether that is all."""
+
+    size: int
+    exact: bool
+
+
 class Head(ABC):
     """The scores ``old(x) + perturbation @ [features(x), 1]`` of a user's model.
 
@@ -47,8 +58,15 @@ class Head(ABC):
     has_intercept : bool
     classes : ndarray or None
         None for a regressor.
+    multilabel : bool
+        Whether a row may have several of the classes.
     precision, terms : float
         The relative rounding of the model's sums, and the size of their terms.
+    scale : float
+        What ``gamma="scale"`` stands for.
+    held : Held or None
+        None unless the head has chosen its features to suit the protected rows. Then
+        no direction needs holding, and no column has units.
     """
 
     model: Any
@@ -59,6 +77,17 @@ class Head(ABC):
     classes: HostArray | None
     precision: float
     terms: float
+    scale: float
+    held: Held | None = None
+    multilabel = False
+
+    def encode(self, y: HostArray) -> HostArray:
+        """Return each target's index among the classes, or else a column an output."""
+        return encode(y, None if self.multilabel else self.classes, len(self.weights))
+
+    def nearest_protected(self, rows: HeadRows) -> HostArray:
+        """Return the index of the protected row that is nearest to each of these."""
+        return pairwise_distances_argmin(rows.matrix, self.protected.matrix)
 
     @abstractmethod
     def scores(
@@ -69,6 +98,10 @@ class Head(ABC):
     @abstractmethod
     def link(self, scores: HostArray, y: HostArray, weights: HostArray) -> Link:
         """Return the model's link, given new rows with encoded targets."""
+
+    @abstractmethod
+    def class_weights(self, y: HostArray, weights: HostArray) -> HostArray | None:
+        """Return the factor that the model's own weighting gives each new row."""
 
     @abstractmethod
     def scored(self, perturbation: HostArray | None) -> Any:
@@ -82,10 +115,10 @@ class Head(ABC):
     def outputs(self, model: Any, X: Any) -> Iterator[Outputs]:
         """Run the old or a boosted model on the user's rows, a block at a time."""
 
+    @abstractmethod
     def identity(self) -> Any:
-        """Return a model that predicts from scores as this one does, if it can."""
-        return None
+        """Return a model that predicts from scores as this one does, or None."""
 
+    @abstractmethod
     def attributes(self, perturbation: HostArray) -> dict[str, Any]:
         """Return the fitted attributes that are particular to this kind of head."""
-        return {}

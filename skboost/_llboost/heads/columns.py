@@ -9,6 +9,7 @@ import numpy as np
 from scipy import sparse
 
 from skboost._llboost.arrays.backend import HostArray
+from skboost._llboost.arrays.rows import column_range
 from skboost._llboost.feature_subspace import FeatureSubspace
 from skboost._llboost.heads import wrappers
 from skboost._llboost.heads.base import Head, HeadRows
@@ -69,10 +70,17 @@ def check_scaled_alike(head: Head) -> None:
     ratios = old_spread[varying] / new_spread[varying]
     shifts = np.abs(old_mean - new_mean)[varying] / new_spread[varying]
     apart = (ratios > 2.5) | (ratios < 0.1) | (shifts > 5)
-    # One column suffices if it is far beyond anything that a scaler leaves.
-    if not (apart.mean() > 0.5 or np.hypot(ratios, shifts).max() > 100):
-        return
-    if _scaling(*new) - _scaling(*old) or _explodes(head, new, old):
+    # No scaler leaves columns of these sizes. One suffices if it is far beyond them.
+    sizes = np.hypot(old_mean, old_spread)[varying]
+    raw = apart & ((sizes > 2.5) | (sizes < 0.1))
+    unscaled = raw.mean() > 0.5 or (apart & (sizes > 100)).any()
+    if (
+        (unscaled and _looks_scaled(new[0], new_mean, new_spread))
+        or (
+            _has_unit_rows(new[0]) and not _has_unit_rows(old[0]) and apart.mean() > 0.5
+        )
+        or (apart.mean() > 0.5 and _explodes(head, new, old))
+    ):
         raise ValueError(
             "protect is on another scale than X, as if it had missed a transformer. "
             f"{OUTER_PIPELINE} If the rows are right as they are, pass them as "
@@ -94,19 +102,17 @@ def _moments(matrix: Any, weights: HostArray) -> tuple[HostArray, HostArray]:
     return mean, np.sqrt(np.where(variance > 1e-14 * squares, variance, 0.0))
 
 
-def _scaling(matrix: Any, weights: HostArray) -> set[str]:
-    """Name the usual scalers whose output these rows resemble."""
-    mean, spread = _moments(matrix, weights)
-    mean, spread = mean[spread > 0], spread[spread > 0]
-    lengths = (matrix**2).sum(axis=1)
-    standard = (np.abs(mean) < 1) & (spread > 0.3) & (spread < 3)
-    bounded = (np.hypot(mean, spread) < 1.2) & (spread > 0.03)
-    signs = {
-        "standard": standard.mean() > 0.8 and np.hypot(mean, spread).max() < 30,
-        "bounded": bounded.mean() > 0.8 and np.hypot(mean, spread).max() < 1.2,
-        "normalised": np.allclose(lengths, 1, atol=1e-4),
-    }
-    return {name for name, seen in signs.items() if seen}
+def _looks_scaled(matrix: Any, mean: HostArray, spread: HostArray) -> bool:
+    """Tell whether most columns are near mean 0 and variance 1, or fill [0, 1]."""
+    low, high = column_range(matrix)
+    standard = (np.abs(mean) < 1) & (spread > 0.6) & (spread < 1.6)
+    filled = ((low > -0.2) & (high > 0.5) & (high < 1.5)) | (np.fmax(high, -low) == 1)
+    scaled = (standard | filled)[spread > 0]
+    return bool(scaled.mean() > 0.7 and np.hypot(mean, spread).max() < 30)
+
+
+def _has_unit_rows(matrix: Any) -> bool:
+    return np.allclose((matrix**2).sum(axis=1), 1, atol=1e-4)
 
 
 def _explodes(head: Head, *samples: tuple[Any, HostArray]) -> bool:

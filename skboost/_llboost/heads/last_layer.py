@@ -41,8 +41,8 @@ class LastLayer:
             output = run()
         if not calls:
             raise ValueError(
-                f"The layer {self.name!r} does not run on every batch, or a copy of the "
-                "model calls the original's. Keep its forward in the class, and refer "
+                f"The layer {self.name!r} does not run on every batch, or a copy of "
+                "the model calls the original's. Keep forward in the class, and refer "
                 "to layers through self."
             )
         inputs, scores = map(torch.cat, zip(*calls[self.name], strict=True))

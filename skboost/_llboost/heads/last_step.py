@@ -6,6 +6,8 @@ from typing import Any
 
 import numpy as np
 from sklearn.base import is_classifier
+from sklearn.model_selection import FixedThresholdClassifier, TunedThresholdClassifierCV
+from sklearn.multioutput import MultiOutputClassifier
 from sklearn.neural_network import MLPClassifier, MLPRegressor
 from sklearn.utils import assert_all_finite
 
@@ -13,16 +15,20 @@ from skboost._llboost.arrays.backend import HostArray
 from skboost._llboost.arrays.rows import is_mapped, precision_of, row_blocks
 from skboost._llboost.constraints.base import Outputs
 from skboost._llboost.feature_subspace import FeatureSubspace
-from skboost._llboost.heads import wrappers
+from skboost._llboost.heads import objectives, wrappers
 from skboost._llboost.heads.affine import AffineHead
 from skboost._llboost.heads.base import Head, HeadRows
 from skboost._llboost.heads.columns import check_names
 from skboost._llboost.heads.networks import OpenedPerceptron, OpenedSkorch, is_skorch
-from skboost._llboost.heads.objectives import classifier_link
 from skboost._llboost.heads.opened import Opened, as_matrix
 from skboost._llboost.heads.probing import outputs_of, spread_rows
+from skboost._llboost.heads.wrapped_linear import (
+    OpenedBooster,
+    OpenedGLM,
+    OpenedPerLabel,
+    OpenedThreshold,
+)
 from skboost._llboost.links.base import Link
-from skboost._llboost.links.identity import Identity
 from skboost._llboost.samples import Sample
 
 
@@ -30,6 +36,14 @@ def open_estimator(estimator: Any, X: Any) -> Opened:
     """Split a fitted estimator that takes rows like ``X``."""
     if isinstance(estimator, MLPClassifier | MLPRegressor):
         return OpenedPerceptron(estimator, X)
+    if isinstance(estimator, FixedThresholdClassifier | TunedThresholdClassifierCV):
+        return OpenedThreshold(estimator, X)
+    if isinstance(estimator, MultiOutputClassifier):
+        return OpenedPerLabel(estimator, X)
+    if getattr(estimator, "booster", None) == "gblinear":
+        return OpenedBooster(estimator, X)
+    if objectives.tweedie_power(estimator) is not None and hasattr(estimator, "coef_"):
+        return OpenedGLM(estimator, X)
     return (OpenedSkorch if is_skorch(estimator) else Opened)(estimator, X)
 
 
@@ -43,6 +57,11 @@ class LastStep(Head):
         self._opened = open_estimator(wrappers.layers(model)[-1], X)
         self.new = self._read(new, X, whole=True)
         if isinstance(protected, FeatureSubspace):
+            if isinstance(self._opened, OpenedGLM):
+                raise ValueError(
+                    "A FeatureSubspace cannot bound the drift of a head with a log "
+                    "link. Set protect to the rows."
+                )
             check_names(self._opened.head, protected, "protect")
             self.protected = _stand_ins(protected)
         else:
@@ -55,7 +74,10 @@ class LastStep(Head):
             affine.estimator.classes_ if is_classifier(affine.estimator) else None
         )
         self.precision = max(precision_of(a.dtype) for a in (affine.coef, matrices[0]))
-        self.terms = affine.terms
+        self.terms, self.multilabel = affine.terms, affine.multilabel
+        self.scale = float(np.linalg.norm(self.weights)) / self.weights.shape[1] ** 0.5
+        if isinstance(self._opened, OpenedGLM):  # rounding grows with the predictions
+            self.terms *= max(1.0, float(np.exp(self.scores(self.protected).max())))
 
     def scores(
         self, rows: HeadRows, perturbation: HostArray | None = None
@@ -71,8 +93,18 @@ class LastStep(Head):
 
     def link(self, scores: HostArray, y: HostArray, weights: HostArray) -> Link:
         if self.classes is None:
-            return Identity()
-        return classifier_link(scores, y, weights, logits=self._affine.gives_logits)
+            return objectives.regressor_link(self._opened.estimator, scores, y, weights)
+        logits, threshold = self._affine.gives_logits, self._opened.threshold
+        return objectives.classifier_link(
+            scores, y, weights, logits=logits, threshold=threshold
+        )
+
+    def class_weights(self, y: HostArray, weights: HostArray) -> HostArray | None:
+        if self.classes is None:
+            return None
+        return objectives.class_weights(
+            self._opened.estimator, self.classes, y, weights
+        )
 
     def scored(self, perturbation: HostArray | None) -> Any:
         return self._opened.scored(self._perturbed(perturbation))
@@ -86,7 +118,8 @@ class LastStep(Head):
         return open_estimator(wrappers.layers(model)[-1], X).outputs(X)
 
     def identity(self) -> Any:
-        return self._affine.identity()
+        plain = self._opened.plain and not self._affine.multilabel
+        return self._affine.identity() if plain else None
 
     def attributes(self, perturbation: HostArray) -> dict[str, Any]:
         coef, intercept = self._affine.perturbed_weights(perturbation)

@@ -13,7 +13,7 @@ from sklearn.utils.validation import validate_data
 
 from skboost._llboost.arrays.rows import FEATURE_FORMAT
 from skboost._llboost.constraints.base import Outputs
-from skboost._llboost.heads.linear import make_head
+from skboost._llboost.heads.linear import make_head, multilabel_head
 from skboost._llboost.heads.opened import Opened
 from skboost._llboost.heads.probing import refusal
 from skboost._llboost.subspace.sources import is_table
@@ -31,14 +31,14 @@ class OpenedPerceptron(Opened):
 
     def __init__(self, estimator: Any, X: Any) -> None:
         link = estimator.out_activation_
-        if link == "logistic" and estimator.n_outputs_ > 1:
-            raise refusal(estimator, "it predicts several labels for a row")
         if link not in ("identity", "logistic", "softmax"):
             raise refusal(estimator, "its loss adds a link function")
         self.estimator, classes = estimator, getattr(estimator, "classes_", None)
-        self.head = make_head(
-            estimator.coefs_[-1].T, estimator.intercepts_[-1], classes
-        ).estimator
+        weights = estimator.coefs_[-1].T, estimator.intercepts_[-1]
+        if link == "logistic" and estimator.n_outputs_ > 1:
+            self.head = multilabel_head(*weights)
+        else:
+            self.head = make_head(*weights, classes).estimator
 
     def hidden(self, X: Any) -> Any:
         """Return the last hidden layer's activations."""

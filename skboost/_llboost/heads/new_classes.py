@@ -9,9 +9,9 @@ from sklearn.linear_model import LogisticRegression
 from skboost._llboost.feature_subspace import FeatureSubspace
 from skboost._llboost.heads import wrappers
 from skboost._llboost.heads.affine import AffineHead
+from skboost._llboost.heads.last_step import open_estimator
 from skboost._llboost.heads.linear import LinearClassifier, logistic_link
-from skboost._llboost.heads.networks import is_network
-from skboost._llboost.heads.opened import as_matrix
+from skboost._llboost.heads.opened import Opened, as_matrix
 from skboost._llboost.samples import Sample
 
 # How far a new class starts below the mean of the old scores, in logits.
@@ -24,21 +24,24 @@ def with_classes(model: Any, new: Sample, protected: Sample | FeatureSubspace) -
     A new score starts below the mean of the old ones, so it cannot be the highest.
     """
     last = wrappers.layers(model)[-1]
+    if new.y.ndim > 1:
+        raise ValueError("new_classes='add' cannot add a label to a multilabel head.")
     old = np.asarray(last.classes_)
     added = np.array(sorted(set(new.y.tolist()) - set(old.tolist())))
     if not len(added):
         return None
-    if is_network(last):
+    X = wrappers.transform(model, new.X)
+    if type(open_estimator(last, X)) is not Opened:
         raise ValueError(
             f"new_classes='add' cannot grow a {type(last).__name__}. Give its last "
-            "layer to make_head, or a torch model to skboost.nn.boost_model."
+            "weights to make_head, or a torch model to skboost.nn.boost_model."
         )
     if isinstance(added.tolist()[0], str) != isinstance(old.tolist()[0], str):
         raise ValueError(
             f"The labels {added.tolist()} are of another type than the head's classes, "
             f"{old.tolist()}. Convert y to the head's type."
         )
-    matrix = as_matrix(wrappers.transform(model, new.X), whole=True)
+    matrix = as_matrix(X, whole=True)
     affine = AffineHead(last, matrix, matrix)
     weights = affine.weights
     if len(weights) == 1:

@@ -13,6 +13,11 @@ from skboost._llboost.heads.probing import outputs_of
 class Opened:
     """An estimator as ``hidden`` layers and an affine ``head``; here, just a head."""
 
+    #: Whether the estimator predicts just as its head does.
+    plain = True
+    #: The score above which a classifier of two classes predicts the second.
+    threshold = 0.0
+
     def __init__(self, estimator: Any, X: Any) -> None:
         self.estimator = self.head = estimator
 

@@ -20,7 +20,8 @@ TOLERANCE = 1e-9
 def ask(head: Any, method: str, X: Any) -> HostArray:
     """Call a method on rows that are known to be finite, but may have no names."""
     with config_context(assume_finite=True):
-        return np.asarray(getattr(_unnamed(head), method)(X))
+        values = getattr(_unnamed(head), method)(X)
+    return values.toarray() if sparse.issparse(values) else np.asarray(values)
 
 
 def _unnamed(part: Any) -> Any:
@@ -58,8 +59,8 @@ def refusal(head: Any, reason: str) -> ValueError:
     """Return the error for a head that LLBoost cannot work on."""
     return ValueError(
         f"LLBoost needs an affine head, and {type(head).__name__} is not one: "
-        f"{reason}. Use a linear model, after any non-linear steps in a Pipeline, or "
-        "give raw weights to make_head."
+        f"{reason}. Set kernel='laplacian' to correct any model. Or use a linear model "
+        "after any non-linear steps in a Pipeline, or give raw weights to make_head."
     )
 
 
@@ -91,9 +92,17 @@ def _check_affine(head: Any, rows: Any) -> None:
         method, reason = output_method(head), "is not a linear function of its features"
         if hasattr(head, "decision_function_shape") and len(head.classes_) > 2:
             reason += ", for its classes vote one against one (LinearSVC's do not)"
-        elif hasattr(head, "coef_"):
-            reason += ", although it has coef_ (a GLM, say, adds a link function)"
         raise refusal(head, f"its {method} {reason}")
+
+
+def is_multilabel(head: Any, rows: Any) -> bool:
+    """Tell whether a classifier gives a row every label whose score is above 0."""
+    scores, predicted = outputs_of(head, rows), ask(head, "predict", rows)
+    if predicted.ndim < 2:
+        return False
+    if not np.array_equal(predicted, scores > 0):
+        raise refusal(head, "its labels do not follow from the signs of its scores")
+    return True
 
 
 def check_decisions(head: Any, rows: Any) -> None:
@@ -116,8 +125,6 @@ def check_decisions(head: Any, rows: Any) -> None:
     predicted, scores = ask(head, "predict", points), outputs_of(head, points)
     logits = np.hstack([0 * scores, scores]) if n_outputs == 1 else scores
     decided = np.diff(np.sort(logits)[:, -2:]).ravel() > 1e-9 * np.abs(logits).max()
-    if predicted.ndim > 1:
-        raise refusal(head, "it predicts several labels for a row")
     if (predicted != head.classes_[logits.argmax(axis=1)])[decided].any():
         raise refusal(head, reason)
 

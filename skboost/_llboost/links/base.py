@@ -14,8 +14,8 @@ class Link(ABC):
     ``drift_curvature / 2`` times the squared change of its scores.
     """
 
-    #: The scorer that ``scoring=None`` stands for.
-    scoring: Any
+    #: What judges a step where the user gives no scorer. None is the loss itself.
+    scoring: str | None = None
     #: The name of a scorer that falls and rises with the loss, if there is one.
     loss_scoring: str | None = None
     needs_rows = True
@@ -25,12 +25,12 @@ class Link(ABC):
     def loss(self, scores: Array, targets: Array, xp: Any) -> tuple[Array, Array]:
         """Return each row's loss, and its gradient in the scores."""
 
-    @abstractmethod
     def curvature(self, scores: Array, xp: Any) -> Array:
         """Return each row's second derivative, averaged over the directions."""
+        return xp.full_like(scores[0, :], self.drift_curvature)
 
     def coupling(self, scores: HostArray, weights: HostArray) -> HostArray | None:
-        """Return the rows' mean Hessian over their mean curvature; None is the identity."""
+        """Return the rows' mean Hessian over their mean curvature, or None for I."""
         return None
 
     def mean(self, scores: Array, xp: Any) -> Array:

@@ -16,6 +16,3 @@ class Identity(Link):
     def loss(self, scores: Array, targets: Array, xp: Any) -> tuple[Array, Array]:
         errors = scores - targets
         return xp.sum(errors**2, axis=-2) / 2, errors
-
-    def curvature(self, scores: Array, xp: Any) -> Array:
-        return xp.ones_like(scores[0, :])

@@ -18,7 +18,7 @@ class Sigmoid(DecisionLink):
 
     temperature: float = 1.0
     loss_scoring: str | None = None
-    scoring: Any = "accuracy"
+    scoring: str | None = "accuracy"
     threshold: float = 0.0
 
     def __post_init__(self) -> None:

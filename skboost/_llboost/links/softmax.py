@@ -15,7 +15,7 @@ class Softmax(DecisionLink):
 
     temperature: float = 1.0
     loss_scoring: str | None = None
-    scoring: Any = "accuracy"
+    scoring: str | None = "accuracy"
 
     def __post_init__(self) -> None:
         # Böhning (1992): a softmax's Hessian is at most 1/2.

@@ -55,6 +55,14 @@ class Quadratic:
         return self.summarise((outputs - self.targets) ** 2 @ self.shares)
 
 
+def negative_loss(
+    link: Link, targets: HostArray, weights: HostArray, backend: Backend
+) -> Metric:
+    """Return the link's own mean loss, negated."""
+    marks, shares = backend.asarray(targets), backend.asarray(weights / weights.sum())
+    return lambda outputs: -link.loss(outputs, marks, backend.xp)[0] @ shares
+
+
 def regression_metric(
     name: str, targets: HostArray, weights: HostArray, backend: Backend
 ) -> Metric | None:

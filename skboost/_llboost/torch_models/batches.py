@@ -19,7 +19,7 @@ PARALLEL = nn.DataParallel, nn.parallel.DistributedDataParallel
 
 @dataclass(frozen=True)
 class Batch:
-    """A model's arguments, their labels or None, and the mask of real tokens or None."""
+    """A model's arguments, with any labels and any mask of the real tokens."""
 
     args: list[Any]
     kwargs: dict[str, Any]

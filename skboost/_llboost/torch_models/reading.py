@@ -89,8 +89,8 @@ class Reader:
     def _has_label(self, labels: HostArray, shape: tuple[int, ...]) -> HostArray:
         if labels.shape[: len(shape)] != shape:
             raise ValueError(
-                f"The layer {self.last.name!r} runs per token, and gives outputs of the "
-                f"shape {shape}, but the labels have the shape {labels.shape}. Give "
-                f"one label a token ({NO_LABEL} for none), or pool before the layer."
+                f"The layer {self.last.name!r} runs per token, and gives outputs of "
+                f"the shape {shape}, but the labels have the shape {labels.shape}. "
+                f"Give one label a token ({NO_LABEL} for none), or pool before it."
             )
         return (labels != NO_LABEL).reshape(*shape, -1).all(axis=-1)

@@ -42,8 +42,8 @@ class Boosted:
         if hasattr(self.model, "peft_config") and "modules_to_save" not in last.name:
             name = last.name.removeprefix("base_model.model.")
             warn(
-                f"save_pretrained writes only a PEFT model's adapter, and would lose the "
-                f"boost of the layer {name!r}. List that layer in the config's "
+                f"save_pretrained writes only a PEFT model's adapter, and would lose "
+                f"the boost of the layer {name!r}. List that layer in the config's "
                 "modules_to_save, or call merge_and_unload() and save the whole model."
             )
 

@@ -29,7 +29,7 @@ from sklearn.frozen import FrozenEstimator
 from sklearn.impute import SimpleImputer
 from sklearn.kernel_ridge import KernelRidge
 from sklearn.metrics import brier_score_loss, get_scorer, log_loss, roc_auc_score
-from sklearn.model_selection import FixedThresholdClassifier, GridSearchCV
+from sklearn.model_selection import GridSearchCV
 from sklearn.multiclass import OneVsOneClassifier, OneVsRestClassifier
 from sklearn.multioutput import MultiOutputRegressor
 from sklearn.naive_bayes import GaussianNB, MultinomialNB
@@ -161,18 +161,11 @@ def test_a_sparsified_head():
 @pytest.mark.parametrize(
     ("kind", "head", "reason"),
     [
-        ("regression", lm.PoissonRegressor(), "link function"),
-        ("regression", lm.GammaRegressor(alpha=100), "link function"),
         ("regression", SVR(), "not a linear function"),
         ("regression", KNeighborsRegressor(), "not a linear function"),
-        ("regression", DecisionTreeRegressor(), "not a linear function"),
+        ("regression", DecisionTreeRegressor(), "not a linear function.*kernel="),
         ("binary", GaussianNB(), "not a linear function"),
         ("binary", RandomForestClassifier(3), "no decision_function"),
-        (
-            "binary",
-            FixedThresholdClassifier(lm.LogisticRegression(), threshold=0.501),
-            "threshold",
-        ),
         ("multiclass", SVC(kernel="linear"), "one against one"),
         (
             "multiclass",

@@ -30,12 +30,14 @@ class Descent:
 
     def __post_init__(self) -> None:
         self._loss = self.objective(self.point)
+        # A gain below this is lost in the rounding of the rows' losses.
+        eps = float(self.hessian.backend.xp.finfo(self.point.dtype).eps)
+        self._rounding = eps / 100 * abs(self._loss[0])
 
     def minimise(self, penalty: float, tolerance: float) -> Array:
         """Return the minimiser, to about that relative error in the Hessian's norm."""
         hessian, xp = self.hessian, self.hessian.backend.xp
         hessian.set_penalty(penalty)
-        eps = float(xp.finfo(self.point.dtype).eps)
         value, gradient = self._penalised(self.point, self._loss, penalty)
         self.converged = True
         for _ in range(MAX_STEPS):
@@ -44,7 +46,7 @@ class Descent:
             slope = float(xp.sum(step * gradient))
             size = float(xp.sum(self.point**2 @ (1 / hessian.diagonal)))
             # Where constraints cancel the gradient, its rounding is what remains.
-            noise = -1e-11 * float(xp.sum(free * gradient)) + (eps * 10) ** 2 * value
+            noise = self._rounding - 1e-11 * float(xp.sum(free * gradient))
             if -slope <= tolerance**2 * size + noise:
                 return self.point
             length = 1.0

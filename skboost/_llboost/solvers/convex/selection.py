@@ -2,8 +2,8 @@
 
 import math
 from collections.abc import Callable, Iterable
-from functools import cache
 from dataclasses import dataclass, replace
+from functools import cache
 
 import numpy as np
 from scipy.optimize import brentq
@@ -11,6 +11,7 @@ from scipy.optimize import brentq
 from skboost._llboost.arrays.backend import Array, HostArray, block_slices
 from skboost._llboost.links.base import DecisionLink
 from skboost._llboost.links.identity import Identity
+from skboost._llboost.links.softmax import Softmax
 from skboost._llboost.solvers.convex.minimiser import Step
 from skboost._llboost.solvers.problem import Problem
 
@@ -27,16 +28,19 @@ class Evidence:
     loss: float
     gain: float
     error: float
-    errors_needed: float
     n_groups: int
 
 
 @dataclass(frozen=True)
 class Choice:
-    """The step chosen and its place on the path, where 0 is the head itself."""
+    """The step chosen, its place on the path, and the share of it that is safe to take.
+
+    Place 0 is the head itself.
+    """
 
     index: int
     step: Step
+    share: float
     evidence: Evidence
 
 
@@ -46,20 +50,22 @@ def choose_step(
     """Take the smallest step whose held-out loss is not clearly above the least.
 
     ``record`` is shown each step that is tried, with its mean held-out loss.
+    docs/llboost-method.md gives the reasons for the rule.
     """
     new, backend = problem.new, problem.backend
-    shares = np.bincount(new.groups, new.weights) / new.weights.sum()
+    weights = new.weights / new.weights.sum()
+    shares, classifies = (
+        np.bincount(new.groups, weights),
+        isinstance(problem.link, DecisionLink),
+    )
     steps: list[Step] = []
     losses: list[HostArray] = []
-    sharpness = [1.0]
 
     def take(step: Step) -> None:
-        scores = step.held_out
-        if isinstance(problem.link, DecisionLink):
-            sharpness.append(_best_sharpness(problem, scores, sharpness[-1]))
-            scores = sharpness[-1] * scores
-        weighted = row_losses(problem, scores) * new.weights / new.weights.sum()
-        losses.append(np.bincount(new.groups, weighted))
+        measure = _decision_losses if classifies else row_losses
+        losses.append(
+            np.bincount(new.groups, measure(problem, step.held_out) * weights)
+        )
         record(step, float(losses[-1].sum()))
         steps.append(replace(step, held_out=None))
 
@@ -72,21 +78,25 @@ def choose_step(
 
     zero = backend.zeros(len(new.scores), new.features.size)
     take(Step(math.inf, zero, backend.asarray(new.scores)))
-    squared, needed = isinstance(problem.link, Identity), math.inf
-    if len(shares) >= MIN_GROUPS:
-        needed = _errors_needed(problem) * (1.0 if squared else 0.5)
-        for step in path:
-            take(step)
-            (rise, _), (gain, error) = compare(-1), compare(0)
-            hopeless = rise > (0.1 if squared else 0.02) * abs(losses[-1].sum() - rise)
-            # Each step of an iterative solver costs more than the last.
-            if hopeless or (not squared and rise > 0 and gain > 2 * error):
-                break
+    closed_form = isinstance(problem.link, Identity)
+    for step in path if len(shares) >= MIN_GROUPS else ():
+        take(step)
+        (rise, _), (gain, error) = compare(-1), compare(0)
+        hopeless = rise > (0.1 if closed_form else 0.02) * abs(losses[-1].sum() - rise)
+        # Each step of an iterative solver costs more than the last.
+        if hopeless or (not closed_form and rise > error / 10 and gain > 2 * error):
+            break
+
+    risk = 1.0 if classifies else _risk(problem)
+    needed = 1.0 if classifies else min(risk, 50 / len(shares))
     index = 0
-    while (found := compare(index))[0] > min(needed, 1e300) * found[1]:
+    while (found := compare(index))[0] > needed * found[1]:
         index += 1
-    evidence = Evidence(float(losses[0].sum()), *compare(0), needed, len(shares))
-    return Choice(index, steps[index], evidence)
+    gain, error = compare(0)
+    # The harm of a wild row grows with the square of the step, and the gain does not.
+    doubt = min(1.0, 3 * error / (gain or 1.0)) ** 2 * max(0.0, risk - 1) / 3
+    evidence = Evidence(float(losses[0].sum()), gain, error, len(shares))
+    return Choice(index, steps[index], 1 - 0.4 * doubt, evidence)
 
 
 def row_losses(problem: Problem, scores: Array) -> HostArray:
@@ -101,41 +111,53 @@ def row_losses(problem: Problem, scores: Array) -> HostArray:
     return backend.to_host(backend.xp.concat([values for values, _ in losses]))
 
 
-def _best_sharpness(problem: Problem, scores: Array, start: float) -> float:
-    """Return the multiple of the scores at which their loss is least.
+def _decision_losses(problem: Problem, scores: Array) -> HostArray:
+    """Return each row's loss at the best sharpness, plus a half if it is wrong.
 
-    A step that only mends a head's confidence lowers the loss, and can cost accuracy
-    while it does. Compared at their best multiples, steps show what they decide better.
+    A step that only makes a timid head more confident lowers the plain loss, and can
+    cost much accuracy while it does.
     """
+    link, new = problem.link, problem.new
+    assert isinstance(link, DecisionLink)
+    losses = row_losses(problem, _best_sharpness(problem, scores) * scores)
+    if link.scoring != "accuracy":
+        return losses
+    return (
+        losses
+        + (link.decide(problem.backend.to_host(scores)) != new.targets).any(0) / 2
+    )
+
+
+def _best_sharpness(problem: Problem, scores: Array) -> float:
+    """Return the multiple of the scores, from 1 up, at which their loss is least."""
     backend, xp, new = problem.backend, problem.backend.xp, problem.new
     rows = slice(None, None, -(-new.targets.size // MAX_ENTRIES))
     scores, weights = scores[:, rows], backend.asarray(new.weights[rows])
     # Softened targets keep the answer finite on rows that are all right.
-    n_classes, n_groups = max(2, len(new.targets)), new.groups.max() + 1
-    targets = backend.asarray((n_groups * new.targets[:, rows] + 1 / n_classes) / (n_groups + 1))
+    n_classes = len(new.targets) if isinstance(problem.link, Softmax) else 2
+    n_groups = new.groups.max() + 1
+    targets = backend.asarray(
+        (n_groups * new.targets[:, rows] + 1 / n_classes) / (n_groups + 1)
+    )
 
     @cache
     def slope(log_sharpness: float) -> float:
         gradient = problem.link.loss(math.exp(log_sharpness) * scores, targets, xp)[1]
         return float(xp.sum(gradient * scores, axis=0) @ weights)
 
-    here = math.log(start)
-    stride = -math.copysign(0.3, slope(here))
-    while slope(here + stride) * stride < 0:
-        here, stride = here + stride, 2 * stride
-        if abs(here) > math.log(MAX_SHARPNESS):
-            return math.exp(math.copysign(math.log(MAX_SHARPNESS), here))
-    if slope(here) == 0:
-        return start
-    return math.exp(brentq(slope, here, here + stride, xtol=0.01))
+    if slope(0.0) >= 0:
+        return 1.0
+    if slope(math.log(MAX_SHARPNESS)) <= 0:
+        return MAX_SHARPNESS
+    return math.exp(brentq(slope, 0.0, math.log(MAX_SHARPNESS), xtol=0.01))
 
 
-def _errors_needed(problem: Problem) -> float:
-    """Ask for more evidence where a standard error understates the risk.
+def _risk(problem: Problem) -> float:
+    """Return up to 4 where a standard error understates the risk, and else less.
 
     If few rows and few directions hold what the projection leaves, as with collinear
     spectra, an unseen row may lie far beyond them all, and a perturbation that looked
-    safe out of fold moves it wildly. See docs/llboost-method.md.
+    safe out of fold moves it wildly.
     """
     new, backend = problem.new, problem.backend
     rows = np.unique(np.linspace(0, len(new.weights) - 1, 256).astype(int))

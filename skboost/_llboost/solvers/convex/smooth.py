@@ -178,7 +178,7 @@ class SmoothLoss(Minimiser):
     def _drift_gram(
         self, dtype: str, unit: float, weight: float
     ) -> Callable[[Array], Array]:
-        """Return the product with the protected rows' curvature-weighted Gram matrix."""
+        """Return the product with the protected rows' Gram matrix, by curvature."""
         backend, rotation = self.backend, self.metric.rotation
         if rotation is not None:
             gram = rotation.T @ self.metric.grams[1] @ rotation / (weight * unit**2)

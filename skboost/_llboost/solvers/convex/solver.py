@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from skboost._llboost.arrays.backend import Array
+from skboost._llboost.arrays.backend import Array, Backend
 from skboost._llboost.links.identity import Identity
 from skboost._llboost.solvers.convex.ball import minimise_in_ball
 from skboost._llboost.solvers.convex.least_squares import LeastSquares
@@ -37,7 +37,12 @@ def solve_convex(
     if gamma is None:
         path = minimiser.path() if minimiser.metric.largest > 0 else ()
         choice = choose_step(problem, path, record)
-        coordinates = minimiser.polish(choice.step) if choice.index else None
+        if not choice.index:
+            return Solution(None, minimiser.n_steps, True, choice)
+        coordinates = minimiser.polish(choice.step)
+        gamma = choice.share * _norm(choice.step.coordinates, backend)
+        if choice.share == 1:
+            return Solution(coordinates, minimiser.n_steps, minimiser.converged, choice)
     else:
         # A penalised minimiser is within penalty * gamma^2 of the best in the ball.
         new = problem.new
@@ -45,6 +50,10 @@ def solve_convex(
         negligible = 1e-10 * abs(float(losses @ new.weights))
         least = min(negligible / gamma / gamma, minimiser.metric.largest)
         coordinates = minimise_in_ball(minimiser, gamma, least, backend)
-        norm = float(backend.xp.linalg.vector_norm(coordinates))
-        coordinates = coordinates * min(1.0, gamma / (norm or gamma))
+    # The constraints allow the head itself, and so any share of this step.
+    coordinates = coordinates * min(1.0, gamma / (_norm(coordinates, backend) or gamma))
     return Solution(coordinates, minimiser.n_steps, minimiser.converged, choice)
+
+
+def _norm(coordinates: Array, backend: Backend) -> float:
+    return float(backend.xp.linalg.vector_norm(coordinates))

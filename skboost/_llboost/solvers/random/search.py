@@ -185,7 +185,7 @@ def _guard(search: Search, gamma: float) -> FlippableRows | None:
 
 
 def _lift(search: Search, winner: Candidate) -> Array:
-    """Draw the part of the winner that affects no validation row, and project it all."""
+    """Draw the part of the winner that affects no new row, and project it all."""
     backend, xp, space = search.backend, search.backend.xp, search.space
     perturbation = space.lift(winner.coordinates)
     if winner.remainder > 0:

@@ -1,0 +1,263 @@
+"""Any model as a head: its scores stay, and a kernel gives the features."""
+
+import copy
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, Self
+
+import numpy as np
+from sklearn.base import is_classifier
+from sklearn.frozen import FrozenEstimator
+
+from skboost._llboost.arrays.backend import HostArray, block_slices, cpu_backend
+from skboost._llboost.constraints.base import Outputs
+from skboost._llboost.heads import objectives, wrappers
+from skboost._llboost.heads.affine import identity_head
+from skboost._llboost.heads.base import Head, HeadRows, Held
+from skboost._llboost.heads.kernel.basis import free_basis, held_basis
+from skboost._llboost.heads.kernel.models import (
+    CorrectedClassifier,
+    CorrectedRegressor,
+    Correction,
+    last_inputs,
+    original_of,
+)
+from skboost._llboost.heads.kernel.points import Standardiser, distances, kernel_matrix
+from skboost._llboost.heads.linear import logistic_link
+from skboost._llboost.links.base import Link
+from skboost._llboost.samples import Sample
+from skboost._llboost.settings import Settings
+from skboost._llboost.splitting import group_rows
+
+# Holding protected outputs takes the square of their number in memory.
+MAX_HELD_ROWS = 20_000
+# The most new rows, and without held outputs protected rows, that get a kernel.
+MAX_NEW_POINTS, MAX_PROTECTED_POINTS = 2000, 600
+# Held outputs are exact to this share of their scale.
+TOLERANCE = 1e-7
+# What is added to probabilities, where some are 0 and where none are.
+FLOORS = 1e-3, 1e-30
+
+
+def holds_outputs(settings: Settings) -> bool:
+    """Tell whether some directions are held, which needs all protected rows at once."""
+    free = settings.preserve == "labels" or settings.max_drift is not None
+    return settings.rank is not None or not free
+
+
+@dataclass(frozen=True)
+class Points:
+    """Both sets of rows as standardised points, which no length scale changes."""
+
+    protected: Sample
+    new: Sample
+    standardiser: Standardiser
+    old_points: HostArray
+    new_points: HostArray
+
+    @classmethod
+    def of(cls, model: Any, protected: Sample, new: Sample, settings: Settings) -> Self:
+        """Standardise what the model's last step takes, unless there is too much."""
+        if holds_outputs(settings):
+            remedy = "Give max_drift, or preserve='labels', with rank=None."
+            if len(protected) > MAX_HELD_ROWS:
+                raise ValueError(
+                    f"A kernel holds the outputs of at most {MAX_HELD_ROWS:,} "
+                    f"protected rows, and there are {len(protected):,}. {remedy}"
+                )
+            n_bytes = 10 * len(protected) ** 2
+        else:
+            remedy = "Protect fewer rows."
+            n_points = min(len(new), MAX_NEW_POINTS) + MAX_PROTECTED_POINTS
+            n_bytes = 8 * len(protected) * n_points
+        inputs = [last_inputs(model, sample.X) for sample in (protected, new)]
+        width = np.prod(getattr(inputs[0], "shape", (0, 1))[1:], dtype=int)
+        n_bytes += 32 * int(width) * (len(protected) + len(new))
+        cpu_backend(0).require_memory("A kernel on these rows", n_bytes, remedy)
+        standardiser = Standardiser.fit(*inputs)
+        return cls(protected, new, standardiser, *map(standardiser, inputs))
+
+    def median_distance(self) -> float:
+        """Return the typical distance between two rows that differ."""
+        points = np.vstack(
+            [_spread(p, 300) for p in (self.old_points, self.new_points)]
+        )
+        gaps = distances(points, points)
+        return float(np.median(gaps[gaps > 0])) if gaps.any() else 1.0
+
+    def near_the_new(self, most: int) -> Self:
+        """Keep so many protected rows: all the nearest, and ever fewer beyond."""
+        if (n_rows := len(self.old_points)) <= most:
+            return self
+        new = _spread(self.new_points, 300)
+        blocks = block_slices(n_rows, len(new))
+        gaps = np.concatenate(
+            [distances(self.old_points[b], new).min(1) for b in blocks]
+        )
+        ranks = np.arange(most) + (n_rows - most) * np.linspace(0, 1, most) ** 4
+        mask = np.zeros(n_rows, dtype=bool)
+        mask[np.argsort(gaps, kind="stable")[ranks.astype(int)]] = True
+        return replace(
+            self, protected=self.protected.where(mask), old_points=self.old_points[mask]
+        )
+
+
+class KernelHead(Head):
+    """The features are an orthonormal basis of the corrections worth searching."""
+
+    def __init__(
+        self, model: Any, points: Points, length_scale: float, settings: Settings
+    ) -> None:
+        self.model, self._points, self._kernel = model, points, settings.kernel
+        self.length_scale, self._last = length_scale, original_of(model)
+        self._plain = _uncorrected(model, points)
+        scores = self._plain.scores(points.new.X)
+        if not np.isfinite(scores).all():
+            raise ValueError("The model's scores for the new rows are not all finite.")
+
+        kernel = partial(kernel_matrix, settings.kernel, length_scale)
+        needed = points.new.marks("must_fix") | points.new.marks("stay_right")
+        centres = _spread(points.new_points, MAX_NEW_POINTS)
+        if len(centres) == MAX_NEW_POINTS:
+            centres = np.vstack(
+                [centres, _spread(points.new_points[needed], MAX_NEW_POINTS)]
+            )
+        if holds_outputs(settings):
+            self._basis = held_basis(
+                kernel, _spread(points.old_points), centres, settings.rank
+            )
+        else:
+            near = points.near_the_new(MAX_PROTECTED_POINTS).old_points
+            self._basis = free_basis(kernel, np.vstack([centres, _spread(near)]))
+        self.held = Held(self._basis.n_held, self._basis.exact)
+
+        # One column of zeros stands in where nothing is left.
+        size, n_old = max(1, self._basis.mixing.shape[1]), len(points.old_points)
+        features = np.zeros((len(scores), size))
+        features[:, : self._basis.mixing.shape[1]] = self._basis(points.new_points)
+        protected = np.broadcast_to(np.zeros(size), (n_old, size))
+        if self._basis.exact:  # what a copy of a protected row has left is rounding
+            features[
+                np.vecdot(features, features)
+                < 1e-12 * kernel(centres[:1], centres[:1]).item()
+            ] = 0
+        elif features.any():
+            protected = self._basis(points.old_points)
+        self.new = HeadRows(points.new, points.new.X, features)
+        self.protected = HeadRows(points.protected, points.protected.X, protected)
+
+        self.weights, self.has_intercept = np.zeros((scores.shape[1], size)), False
+        self.classes = self._plain.classes_ if is_classifier(model) else None
+        self.scale = float(scores.std()) or 1.0
+        outputs = next(self.outputs(model, points.new.X)).scores
+        self._negligible = TOLERANCE / 10 * (float(np.abs(scores).max()) or 1.0)
+        # So that the rounding that is allowed for comes to the tolerance.
+        self.precision, self.terms = TOLERANCE / 1024, float(np.abs(outputs).max())
+
+    def nearest_protected(self, rows: HeadRows) -> HostArray:
+        points = self._points.standardiser(last_inputs(self.model, rows.X))
+        return distances(points, self._points.old_points).argmin(axis=1)
+
+    def scores(
+        self, rows: HeadRows, perturbation: HostArray | None = None
+    ) -> HostArray:
+        scores = self._plain.scores(rows.X).T
+        return scores if perturbation is None else scores + perturbation @ rows.matrix.T
+
+    def link(self, scores: HostArray, y: HostArray, weights: HostArray) -> Link:
+        if self.classes is None:
+            return objectives.regressor_link(self._last, scores, y, weights)
+        return objectives.classifier_link(
+            scores, y, weights, logits=self._gives_logits()
+        )
+
+    def class_weights(self, y: HostArray, weights: HostArray) -> HostArray | None:
+        if self.classes is None:
+            return None
+        return objectives.class_weights(self._last, self.classes, y, weights)
+
+    def scored(self, perturbation: HostArray | None) -> Any:
+        model = copy.copy(self._plain)
+        if perturbation is not None:
+            model.correction = Correction(
+                self._points.standardiser,
+                self._kernel,
+                self.length_scale,
+                self._basis.points,
+                self._basis.mixing @ perturbation.T,
+                self._negligible,
+            )
+        return model
+
+    def boosted(self, perturbation: HostArray | None) -> Any:
+        model = self.scored(perturbation)
+        model.model = copy.deepcopy(model.model)
+        return model
+
+    def outputs(self, model: Any, X: Any) -> Iterator[Outputs]:
+        model = self._plain if model is self.model else model
+        if self.classes is None:
+            predictions = model.predict(X)
+            yield Outputs(predictions.reshape(len(predictions), -1).T)
+            return
+        # Before, these are the user's model's own labels, whatever its scores are.
+        labels = model._ask("predict", X) if model is self._plain else model.predict(X)
+        marks = self.classes[:, None] == labels
+        yield Outputs(model.scores(X).T, marks[-len(self.weights) :])
+
+    def identity(self) -> Any:
+        if getattr(self._plain, "log", False):
+            return None
+        link = (
+            logistic_link if self.classes is not None and self._gives_logits() else None
+        )
+        return identity_head(len(self.weights), self.classes, link)
+
+    def attributes(self, perturbation: HostArray) -> dict[str, Any]:
+        return {"length_scale_": self.length_scale, "rank_": self._basis.n_held}
+
+    def _gives_logits(self) -> bool:
+        if not hasattr(self._plain.model, "decision_function"):
+            return True
+        if not hasattr(self._plain, "predict_proba"):
+            return False
+        X = self.new.X
+        expected = logistic_link(self._plain.scores(X))
+        return np.allclose(self._plain.predict_proba(X), expected, atol=1e-5)
+
+
+def _uncorrected(model: Any, points: Points) -> Any:
+    """Return the model with room for a correction, if its scores tell its answers."""
+    while isinstance(model, FrozenEstimator) or "perturbation_" in vars(model):
+        model = wrappers.layers(model)[1]
+    if not is_classifier(model):
+        log = objectives.tweedie_power(original_of(model)) is not None
+        return CorrectedRegressor(model, None, log)
+    plain, X = CorrectedClassifier(model, None, FLOORS[1]), points.new.X
+    name = type(original_of(model)).__name__
+    if not hasattr(model, "decision_function"):
+        if not hasattr(model, "predict_proba"):
+            raise ValueError(
+                f"{name} has neither decision_function nor predict_proba, so it has no "
+                "scores to correct. A VotingClassifier, say, needs voting='soft'."
+            )
+        if not np.all(plain._ask("predict_proba", X)):
+            plain.floor = FLOORS[0]
+    labels = plain._ask("predict", X)
+    if labels.ndim > 1 or (labels != plain.predict(X)).any():
+        raise ValueError(
+            f"{name} does not predict the one class with the highest score, which a "
+            "kernel needs. Boost the model inside it, and set any threshold afterwards."
+        )
+    return plain
+
+
+def _spread(points: HostArray, most: int | None = None) -> HostArray:
+    """Return the distinct points, or some of them, whatever order they came in."""
+    if not len(points):
+        return points
+    rows = np.unique(group_rows(points), return_index=True)[1]
+    if most is not None and len(rows) > most:
+        rows = rows[np.linspace(0, len(rows) - 1, most).astype(int)]
+    return points[rows]
