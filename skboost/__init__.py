@@ -1,5 +1,6 @@
 """LLBoost for trained linear heads, and Star ensembles of skorch nets."""
 
+from skboost._changes import ChangeReport, compare_models
 from skboost._llboost.estimators import LLBoostClassifier, LLBoostRegressor
 from skboost._llboost.feature_subspace import FeatureSubspace
 from skboost._llboost.heads.linear import make_head
@@ -8,10 +9,12 @@ from skboost._star.estimators import StarEnsembleClassifier, StarEnsembleRegress
 __version__ = "0.1.0"
 
 __all__ = [
+    "ChangeReport",
     "FeatureSubspace",
     "LLBoostClassifier",
     "LLBoostRegressor",
     "StarEnsembleClassifier",
     "StarEnsembleRegressor",
+    "compare_models",
     "make_head",
 ]

@@ -23,6 +23,7 @@ from skboost._llboost.searching import Found, search
 from skboost._llboost.settings import Settings
 from skboost._llboost.solvers.convex.fixing import TooFar, fix_rows
 from skboost._llboost.solvers.convex.projection import Infeasible
+from skboost._llboost.tasks import Classification, Regression
 
 
 @dataclass(frozen=True)
@@ -97,7 +98,7 @@ def _scorers(
 
     Unless the user gives a scorer, a head with an objective of its own is judged by it.
     """
-    usual = "neg_mean_squared_error" if head.classes is None else "accuracy"
+    usual = (Regression if head.classes is None else Classification).scoring
     scoring = usual if settings.scoring is None else settings.scoring
     judge = scorer = Scorer(head, new, link, scoring, backend)
     weighted = new.reweighted(head.class_weights(new.y, new.weights))
@@ -186,11 +187,12 @@ def _fix(
     assert posed.fixed is not None
     assert posed.fixed_rows is not None
     backend, start = posed.problem.backend, found.point
+    learned = None if start is None else posed.problem.new
     if start is None:
         start = backend.zeros(len(head.weights), posed.coordinates.size)
     gamma = None if settings.gamma == "auto" else starting_gamma(head, settings.gamma)
     try:
-        point = fix_rows(start, posed.fixed, posed.problem.protected, gamma)
+        point = fix_rows(start, posed.fixed, posed.problem.protected, learned, gamma)
     except TooFar as error:
         raise conflicts.too_far(
             head, posed.fixed_rows, error.rows, gamma or 0.0, error.norm

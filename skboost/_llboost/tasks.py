@@ -18,6 +18,7 @@ class Regression:
 
     kind = "regressor"
     multi_output = True
+    scoring = "neg_mean_squared_error"
     accepts = staticmethod(is_regressor)
 
     def default_head(self) -> Any:
@@ -34,7 +35,7 @@ class Regression:
 
     def check_compatible(self, known: HostArray, y: HostArray) -> None:
         """Raise unless a head that has learnt ``known`` can be validated on ``y``."""
-        encode(y, None, known[0].size)
+        encode(y, None, known.size // len(known))
 
 
 class Classification:
@@ -42,6 +43,7 @@ class Classification:
 
     kind = "classifier"
     multi_output = False
+    scoring = "accuracy"
     accepts = staticmethod(is_classifier)
 
     def default_head(self) -> Any:
@@ -64,7 +66,9 @@ class Classification:
 
     def check_compatible(self, known: HostArray, y: HostArray) -> None:
         """Raise unless a head that has learnt ``known`` can be validated on ``y``."""
-        encode(y, np.unique(known) if known.ndim == 1 else None, known[0].size)
+        encode(
+            y, np.unique(known) if known.ndim == 1 else None, known.size // len(known)
+        )
 
 
 Task = Regression | Classification

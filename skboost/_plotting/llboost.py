@@ -230,7 +230,7 @@ class GammaSearchDisplay(Display):
         """
         model = fitted(estimator, BaseLLBoost, "LLBoost")
         results, scoring = model.search_results_, model.scoring
-        scoring = model._task.default_scoring if scoring is None else scoring
+        scoring = model._task.scoring if scoring is None else scoring
         name = scoring if isinstance(scoring, str) else "score"
         held_out = results["out_of_fold_score"]
         return cls(

@@ -125,6 +125,9 @@ def test_no_thread_sees_a_filter_of_ours():
     thread = threading.Thread(target=model.fit, args=(data.X_val, data.y_val))
     thread.start(), thread.join(), threading.setprofile(None)
     assert model.status_ == "boosted"
-    # scikit-learn's check_array sets that one for a moment.
-    assert {f[2] for f in seen - before} <= {np.exceptions.ComplexWarning}
+    # scikit-learn's check_array and type_of_target set those for a moment.
+    assert {f[2] for f in seen - before} <= {
+        np.exceptions.ComplexWarning,
+        np.exceptions.VisibleDeprecationWarning,
+    }
     assert set(warnings.filters) == before

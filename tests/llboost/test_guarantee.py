@@ -83,6 +83,7 @@ def wrapped(wrapper, head, X, y):
 @pytest.mark.filterwarnings(
     "ignore::sklearn.exceptions.ConvergenceWarning",
     "ignore::scipy.linalg.LinAlgWarning",
+    "ignore:Singular matrix in solving dual problem",
 )
 def test_what_fit_reports_is_what_the_users_objects_do(
     seed, head, wrapper, n_train, dtype, decades, container, parameters
@@ -101,7 +102,7 @@ def test_what_fit_reports_is_what_the_users_objects_do(
 
     drift = np.abs(outputs(model, data.X) - before).max()
     rounding = (1e-7 if dtype is np.float64 else 1e-4) * max(1, np.abs(before).max())
-    assert model.train_drift_ == pytest.approx(drift, abs=rounding)
+    assert model.train_drift_ == pytest.approx(drift, abs=float(rounding))
     assert drift <= parameters.get("max_drift", np.inf)
     assert model.perturbation_.any() == (model.status_ == "boosted")
     if getattr(model, "preserve_", "outputs") == "labels":
@@ -188,7 +189,8 @@ def test_protect_that_missed_an_outer_pipeline_is_refused(step, raw, hold):
 def test_new_rows_from_another_domain_are_welcome(shift):
     data = make_data("regression")
     model = LLBoostRegressor(FrozenEstimator(fit_head(data)), protect=data.X)
-    assert model.fit(shift(data.X_val), data.y_val).status_ == "boosted"
+    X = shift(data.X_val)
+    assert model.fit(X, model.estimator.predict(X) + X[:, 0]).status_ == "boosted"
 
 
 @pytest.mark.parametrize("n_rows", [30, 20_000])
@@ -202,7 +204,7 @@ def test_a_rare_flag_beside_an_income_is_protected_in_float32(n_rows, container)
     summary = FeatureSubspace.from_array(container(X[:n_rows]))
     assert len(summary.spectrum()) == 3
     model = LLBoostRegressor(make_head(np.zeros(8, np.float32)), protect=summary)
-    assert model.fit(X[n_rows:], X[n_rows:, 2:6].sum(axis=1)).status_ == "boosted"
+    assert model.fit(X[n_rows:], X[n_rows:, [2, 4, 5]].sum(axis=1)).status_ == "boosted"
     assert np.abs(model.predict(X[:n_rows])).max() < 1e-4
 
 

@@ -172,3 +172,34 @@ def test_too_many_rows_of_too_many_features_are_refused(monkeypatch):
         model.set_params(protect=X).fit(X[:9], np.ones(9))
     with pytest.raises(MemoryError, match="Use fewer validation rows"):
         model.set_params(protect=X[:9]).fit(X, np.ones(100_000))
+
+
+def test_tall_rows_of_low_rank_are_not_taken_for_a_job_that_keeps_labels(monkeypatch):
+    head, X, y = many_classes(300, 600, 30)
+    rng = np.random.default_rng(0)
+    rows = np.float32(rng.normal(size=(30_000, 4)) @ rng.normal(size=(4, 30)))
+    set_memory(monkeypatch, 1.5e8)
+    model = LLBoostClassifier(head, protect=rows, gamma=1.0, scoring="neg_log_loss")
+    assert (model.fit(X, y).status_, model.preserve_) == ("boosted", "outputs")
+    with pytest.raises(MemoryError):
+        model.set_params(protect=rows + rng.normal(size=rows.shape)).fit(X, y)
+
+
+@pytest.mark.parametrize(("limit", "expected"), [("max\n", 24e9), ("2000000\n", 2e6)])
+def test_a_containers_limit_counts(limit, expected, tmp_path, monkeypatch):
+    set_memory(monkeypatch, 24e9)
+    (tmp_path / "limit").write_text(limit)
+    monkeypatch.setattr(backend, "MEMORY_LIMITS", [tmp_path / "no", tmp_path / "limit"])
+    assert backend.cpu_backend(0).memory == expected
+
+
+def test_sparse_rows_keep_their_labels_without_a_dense_square():
+    rng = np.random.default_rng(0)
+    X = sparse.random_array((6000, 5000), density=0.004, random_state=rng, format="csr")
+    truth = rng.normal(size=(3, 5000))
+    head = make_head(truth + 2 * rng.normal(size=truth.shape), classes=[0, 1, 2])
+    y = (X @ truth.T).argmax(axis=1)
+    model = LLBoostClassifier(head, protect=X[:3000], preserve="labels")
+    assert peak_of(model.fit, X[3000:5500], y[3000:5500]) < 8 * 5000**2 / 3
+    assert (model.predict(X[:3000]) == head.predict(X[:3000])).all()
+    assert model.score(X[5500:], y[5500:]) > head.score(X[5500:], y[5500:]) + 0.02

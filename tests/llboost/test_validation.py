@@ -1,5 +1,6 @@
 """Data as users hold it gives the same model; bad input gives a clear error."""
 
+import pickle
 from dataclasses import replace
 
 import numpy as np
@@ -246,3 +247,13 @@ def test_targets_must_match_the_heads_outputs():
     model = LLBoostRegressor(FrozenEstimator(fit_head(data)), protect=data.X)
     with pytest.raises(ValueError, match=r"1 column\(s\), but the head has 3"):
         model.fit(data.X_val, data.y_val[:, 0])
+
+
+@pytest.mark.parametrize("fitted", [False, True])
+@pytest.mark.parametrize("y_val", [DATA.y_val[1:], DATA.y_val + 1])
+def test_a_fit_that_raises_changes_nothing(fitted, y_val):
+    model = LLBoostClassifier().fit(**GOOD) if fitted else LLBoostClassifier()
+    stored = pickle.dumps(model)
+    with pytest.raises(ValueError, match=r"inconsistent|unknown"):
+        model.fit(DATA.X[:, :9], DATA.y, X_val=DATA.X_val[:, :9], y_val=y_val)
+    assert pickle.dumps(model) == stored

@@ -23,7 +23,7 @@ from scipy import sparse, stats
 from sklearn.frozen import FrozenEstimator
 
 from skboost import FeatureSubspace
-from skboost._llboost import boosting, feature_subspace
+from skboost._llboost import boosting, coordinates, feature_subspace
 from skboost._llboost.arrays import backend, features
 from skboost._llboost.solvers.random import flips
 from skboost._llboost.subspace import directions, summary
@@ -48,6 +48,10 @@ def custom(model, X, y):
 
 def collinear(X):
     return X * np.logspace(0, -12, 50)
+
+
+def uneven(X):
+    return X * np.where(np.arange(50) == 0, 50, 1)
 
 
 LAYOUTS = {
@@ -75,6 +79,20 @@ def name_of(case):
     return "-".join(getattr(part, "__name__", str(part)) for part in case)
 
 
+OPTIONS = [
+    {"max_drift": 3.0},
+    {"max_drift": 3.0, "convert": sparse.csr_array},
+    {"rank": 4, "convert": uneven},
+    {"kernel": "laplacian"},
+]
+
+
+def fit_constrained(kind, convert=np.asarray, **parameters):
+    data = make_data(kind, n_train=60).map_rows(convert)
+    rows = {"must_fix": np.arange(80) < 2, "groups": np.arange(80) // 3}
+    return boost(fit_head(data), data, rows, **parameters)
+
+
 def fit_case(kind, layout, scoring, gamma, **parameters):
     sizes, convert, rank = LAYOUTS[layout]
     data = make_data(kind, **sizes).map_rows(convert)
@@ -96,6 +114,17 @@ def test_strict_device_matches_numpy(case, solver, monkeypatch):
     assert_allclose(model.perturbation_, expected.perturbation_, rtol=1e-4, atol=1e-6)
     for name, column in expected.search_results_.items():
         assert_allclose(model.search_results_[name], column, rtol=1e-4)
+
+
+@pytest.mark.parametrize("kind", ["multi-output", "binary", "multiclass"])
+@pytest.mark.parametrize("parameters", OPTIONS)
+def test_constraints_on_the_strict_device_match_numpy(kind, parameters, monkeypatch):
+    monkeypatch.setattr(coordinates, "SMALL_SPARSE_SIDE", 10)
+    expected = fit_constrained(kind, **parameters).perturbation_
+    monkeypatch.setattr(boosting, "open_backend", open_strict)
+    model = fit_constrained(kind, **parameters)
+    assert model.device_ == "device1"
+    assert_allclose(model.perturbation_, expected, rtol=1e-4, atol=1e-5)
 
 
 def summarise(convert, dtype, layout, **options):
@@ -264,6 +293,18 @@ def test_gpu_batches_give_the_summary_of_the_cpu(dtype, layout, cupy, monkeypatc
         subspace = summarise(convert, dtype, layout, device=name)
         assert b"cupy" not in pickle.dumps(subspace)
         assert_allclose(subspace.spectrum(), expected, 1e-4)
+
+
+@pytest.mark.gpu
+@pytest.mark.usefixtures("cupy")
+@pytest.mark.parametrize("kind", ["multi-output", "multiclass"])
+@pytest.mark.parametrize("parameters", OPTIONS)
+def test_gpu_constraints_match_the_cpu(kind, parameters):
+    expected, model = (
+        fit_constrained(kind, device=d, **parameters) for d in ("cpu", "cuda")
+    )
+    assert model.device_ == "cuda:0"
+    assert_allclose(model.perturbation_, expected.perturbation_, atol=1e-2)
 
 
 @pytest.mark.gpu

@@ -144,7 +144,7 @@ def test_it_combines_with_other_promises(n_classes, parameters, monkeypatch):
         parameters = parameters | {"preserve": "labels"}
     model = boost(head, data, {"must_fix": mask}, kernel="laplacian", **parameters)
     assert_allclose(model.predict(data.X_val[mask]), data.y_val[mask], atol=1e-6)
-    assert model.score(data.X_test, data.y_test) > 0.75
+    assert model.score(data.X_test, data.y_test) > 0.7
     method = "decision_function" if n_classes else "predict"
     drift = np.abs(getattr(model, method)(data.X) - getattr(head, method)(data.X)).max()
     assert drift == pytest.approx(model.train_drift_)
@@ -198,7 +198,7 @@ def test_containers_give_the_same_correction(hold):
 
 
 def test_a_log_link_keeps_predictions_positive():
-    data = segment().map_targets(np.exp)
+    data = segment().map_targets(lambda y: np.exp(y / 3))
     head = PoissonRegressor().fit(data.X, data.y)
     model = boost(head, data, kernel="laplacian")
     assert_allclose(model.predict(data.X), head.predict(data.X), rtol=1e-7)

@@ -81,7 +81,9 @@ def test_raw_weights_keep_their_order_and_their_scores():
 def test_a_class_may_come_in_a_later_round_or_as_a_fix():
     old, new, test = parts("bcd", "a")
     head, later = FrozenEstimator(LogisticRegression().fit(*old)), new[1] == "a"
-    model = LLBoostClassifier(head, protect=old[0], new_classes="add")
+    model = LLBoostClassifier(
+        head, protect=old[0], new_classes="add", preserve="labels"
+    )
     fixed = clone(model).fit(new[0][later][:2], ["a", "a"], must_fix=True)
     assert fixed.predict(new[0][later][:2]).tolist() == ["a", "a"]
     for rows in (~later, later):

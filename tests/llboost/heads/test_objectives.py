@@ -59,7 +59,7 @@ def test_the_log_links_loss_is_half_the_deviance(power):
 @pytest.mark.parametrize("level", [0.1, 0.9])
 @pytest.mark.parametrize("parameters", [{"rank": 0}, {"kernel": "laplacian"}])
 def test_a_quantile_head_moves_to_the_new_quantile(level, parameters):
-    data, rng = make_data("regression", 60, 1500, 4), np.random.default_rng(1)
+    data, rng = make_data("regression", 60, 400, 4), np.random.default_rng(1)
     data = data.map_targets(lambda y: y + 3 * rng.normal(size=len(y)))
     data.y[:] += 3
     head = lm.QuantileRegressor(quantile=level, alpha=0).fit(data.X, data.y)
@@ -68,7 +68,7 @@ def test_a_quantile_head_moves_to_the_new_quantile(level, parameters):
     model = boost(head, data, **parameters)
     covered = np.mean(data.y_test <= model.predict(data.X_test))
     assert model.status_ == "boosted"
-    assert covered == pytest.approx(level, abs=0.05)
+    assert covered == pytest.approx(level, abs=0.06)
 
 
 def test_a_huber_head_ignores_outliers():

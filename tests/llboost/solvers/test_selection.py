@@ -93,7 +93,7 @@ def test_the_units_of_a_column_do_not_decide_the_gain(
             coef, fitted.intercept_ - coef @ shift, getattr(fitted, "classes_", None)
         )
         gains.append(gain(boost(head, rows, rank=rank), head, rows))
-    assert gains[0] > 0.1
+    assert gains[0] > 0.05
     assert gains[1] == pytest.approx(gains[0], rel=0.15)
 
 

@@ -6,6 +6,7 @@ has a unit diagonal, and may be singular.
 
 import numpy as np
 from scipy.linalg import cho_factor, cho_solve
+from scipy.optimize import nnls
 
 from skboost._llboost.arrays.backend import HostArray
 
@@ -81,3 +82,14 @@ def _factorise(kernel: HostArray, extra: HostArray | float) -> tuple[HostArray, 
             if ridge > 1:
                 raise
             ridge *= 100
+
+
+def smallest_clash(kernel: HostArray, gaps: HostArray) -> HostArray:
+    """Weigh a few of some inequalities that clash, so that their sum says 0 >= 1.
+
+    Non-negative least squares finds weights of which none can be dropped.
+    """
+    energy, vectors = np.linalg.eigh(kernel)
+    normals = (vectors * np.sqrt(np.maximum(energy, 0)))[:, energy > 1e-9].T
+    system = np.vstack([normals, gaps / gaps.max()])
+    return nnls(system, np.r_[np.zeros(len(normals)), 1], maxiter=30 * len(gaps))[0]

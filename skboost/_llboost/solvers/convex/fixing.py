@@ -8,9 +8,9 @@ from skboost._llboost.solvers.convex.hessian import InverseHessian
 from skboost._llboost.solvers.convex.metric import Metric, find_metric
 from skboost._llboost.solvers.convex.minimiser import Minimiser, rotated_sets
 from skboost._llboost.solvers.convex.projection import Infeasible, Projection
-from skboost._llboost.solvers.problem import FixedRows, ProtectedRows
+from skboost._llboost.solvers.problem import FixedRows, NewRows, ProtectedRows
 
-# As a share of the mean, what a direction costs even if no protected row has it.
+# What a direction costs even if no row has it, as a share of what the leading ones do.
 FLOOR = 1e-3
 
 
@@ -23,19 +23,24 @@ class TooFar(Infeasible):
 
 
 class _Nearest(Minimiser):
-    """Minimises the protected rows' squared drift from where ``start`` puts them."""
+    """Minimises the squared drift of some rows from where ``start`` puts them."""
 
     accuracy = 1e-7
 
     def __init__(
-        self, start: Array, fixed: FixedRows, protected: ProtectedRows | None
+        self,
+        start: Array,
+        fixed: FixedRows,
+        protected: ProtectedRows | None,
+        learned: NewRows | None,
     ) -> None:
         self.backend = backend = fixed.features.backend
+        parts = [(rows.features, rows.weights) for rows in (protected, learned) if rows]
         if protected is None:
             self.metric = Metric(backend.zeros(start.shape[1]) + 1, None, [], 1.0)
         else:
-            self.metric = find_metric([(protected.features, protected.weights)])
-        floor = FLOOR * float(np.median(backend.to_host(self.metric.energy)))
+            self.metric = find_metric(parts)
+        floor = FLOOR * float(np.quantile(backend.to_host(self.metric.energy), 0.9))
         self.energy = self.metric.energy + (
             max(floor, 1e-10 * self.metric.largest) or 1.0
         )
@@ -51,12 +56,17 @@ class _Nearest(Minimiser):
 
 
 def fix_rows(
-    start: Array, fixed: FixedRows, protected: ProtectedRows | None, gamma: float | None
+    start: Array,
+    fixed: FixedRows,
+    protected: ProtectedRows | None,
+    learned: NewRows | None,
+    gamma: float | None,
 ) -> Array:
     """Return the point nearest to ``start`` that meets all constraints, within gamma.
 
-    Nearness is the protected rows' squared drift, or the plain distance where they
-    cannot move. ``Infeasible`` lists the fixed rows that clash, then the protected.
+    Nearness is the squared drift of the protected rows, and of any rows that ``start``
+    was ``learned`` from. Where protected rows cannot move, it is the plain distance.
+    ``Infeasible`` lists the fixed rows that clash, and then the protected ones.
     """
     if start.shape[1] == 0:  # nothing can move, so the rows are right already or never
         rows, unchanged = (
@@ -67,7 +77,7 @@ def fix_rows(
         if len(wrong := np.flatnonzero(fixed.features.backend.to_host(misses) > 0)):
             raise Infeasible([wrong])
         return start
-    nearest, xp = _Nearest(start, fixed, protected), fixed.features.backend.xp
+    nearest, xp = _Nearest(start, fixed, protected, learned), fixed.features.backend.xp
     point = nearest.minimise(0.0)
     if gamma is None or float(xp.linalg.vector_norm(point)) <= gamma:
         return point

@@ -10,7 +10,7 @@ from scipy import sparse
 from skboost._llboost.arrays.backend import Array, Backend, HostArray
 from skboost._llboost.arrays.features import Features
 from skboost._llboost.constraints.base import LinearConstraint
-from skboost._llboost.solvers.convex.dual import solve_dual
+from skboost._llboost.solvers.convex.dual import smallest_clash, solve_dual
 from skboost._llboost.solvers.convex.hessian import InverseHessian
 from skboost._llboost.solvers.problem import FixedRows, ProtectedRows
 
@@ -101,7 +101,11 @@ class Projection:
                 break
             clashing = multipliers > 1e-4 * multipliers.max()
             if not held.cushions[clashing].any():
-                raise Infeasible(self._rows_by_set(1e-4))
+                held.multipliers[:] = 0
+                held.multipliers[clashing] = smallest_clash(
+                    kernel[np.ix_(clashing, clashing)], gaps[clashing]
+                )
+                raise Infeasible(self._rows_by_set(1e-6))
             held.cushions[clashing] = 0
         self._slacks = kernel @ multipliers - gaps
         forces = contrasts * backend.asarray(multipliers / lengths)

@@ -1,0 +1,132 @@
+"""compare_models counts what changed, and its two intervals cover the truth."""
+
+import pickle
+from dataclasses import FrozenInstanceError
+from types import SimpleNamespace
+from xml.etree import ElementTree
+
+import numpy as np
+import pandas as pd
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+from scipy import stats
+from sklearn.datasets import load_iris, make_regression
+from sklearn.ensemble import RandomForestClassifier
+from sklearn.linear_model import LogisticRegression, Ridge
+
+from skboost import compare_models, make_head
+from skboost.plotting import ChangeDisplay
+
+X, Y = load_iris(return_X_y=True)
+
+
+def column(index):
+    return SimpleNamespace(predict=lambda rows: rows[:, index])
+
+
+def test_two_classifiers_of_any_kind():
+    before = LogisticRegression(C=0.01).fit(X, Y)
+    after = RandomForestClassifier(5, max_depth=2, random_state=0).fit(X, Y)
+    report = pickle.loads(pickle.dumps(compare_models(before, after, X, Y[:, None])))
+    old, new = before.predict(X), after.predict(X)
+    assert_array_equal(report.changed, np.flatnonzero(old != new))
+    assert_array_equal(report.fixed, np.flatnonzero((old != Y) & (new == Y)))
+    assert_array_equal(report.broken, np.flatnonzero((old == Y) & (new != Y)))
+    assert (report.score_before, report.score_after) == (
+        before.score(X, Y),
+        after.score(X, Y),
+    )
+    assert (
+        report.max_drift
+        == np.abs(after.predict_proba(X) - before.predict_proba(X)).max()
+    )
+    exact = stats.binomtest(
+        len(report.changed), 150, alternative="less"
+    ).proportion_ci()
+    assert report.change_rate_bound == pytest.approx(exact.high)
+    assert compare_models(before, after, X).fixed is None
+    with pytest.raises(FrozenInstanceError):
+        report.max_drift = 0
+
+
+def test_scores_are_matched_by_class():
+    weights = np.random.default_rng(0).normal(size=(4, 4))
+    before = make_head(weights[:3], classes=list("bcd"))
+    after = make_head(weights[::-1], [-99, 0, 0, 0.25], list("adcb"))
+    assert compare_models(before, after, X).max_drift == pytest.approx(0.25)
+
+
+@pytest.mark.parametrize("n_targets", [1, 2])
+def test_two_regressors(n_targets):
+    X, y = make_regression(100, 3, n_targets=n_targets, noise=30, random_state=0)
+    before, after = Ridge(50).fit(X, y), Ridge().fit(X, y)
+    report = compare_models(before, after, X, y)
+    old, new = (
+        ((m.predict(X) - y) ** 2).reshape(100, -1).sum(1) for m in (before, after)
+    )
+    assert_array_equal(report.fixed, np.flatnonzero(new < old))
+    assert_array_equal(report.broken, np.flatnonzero(new > old))
+    assert_allclose(
+        [report.score_before, report.score_after],
+        [before.score(X, y), after.score(X, y)],
+    )
+    rounded = make_head(after.coef_ * (1 + 1e-14), after.intercept_)
+    assert compare_models(after, rounded, X).change_rate == 0
+
+
+@pytest.mark.parametrize("n_rows", [30, 300])
+@pytest.mark.parametrize(("up", "down"), [(0.02, 0.0), (0.05, 0.04), (0.3, 0.1)])
+def test_a_classifiers_intervals_cover(n_rows, up, down):
+    rng, hits = np.random.default_rng(0), []
+    for _ in range(500):
+        rows = np.array([[0, 1], [1, 0], [1, 1]])[
+            rng.choice(3, n_rows, p=[up, down, 1 - up - down])
+        ]
+        report = compare_models(column(0), column(1), rows, np.ones(n_rows, int))
+        low, high = report.score_interval
+        hits.append([report.change_rate_bound >= up + down, low <= up - down <= high])
+        width = high - low
+    assert np.mean(hits, axis=0).min() >= 0.93
+    assert width < 6 * np.sqrt((up + down + 2 / n_rows) / n_rows)
+
+
+def test_a_regressors_interval_covers():
+    rng, hits = np.random.default_rng(0), []
+    for _ in range(1000):
+        y, first, second = rng.normal(size=(3, 200))
+        rows = np.c_[y + 0.7 * first, y + 0.4 * first + 0.3 * second]
+        low, high = compare_models(column(0), column(1), rows, y).score_interval
+        hits.append(low <= 0.49 - 0.25 <= high)
+    assert 0.93 <= np.mean(hits) <= 0.97
+
+
+def test_labels_and_names_stay_text():
+    labels = ["<b>$x_$", "a & </table>"]
+    before, after = (make_head([1.0], b, labels) for b in (0.0, 1.0))
+    y = pd.Series(labels[::-1], name="<script>")
+    display = ChangeDisplay.from_estimators(before, after, [[-0.5], [-9]], y)
+    table = ElementTree.fromstring(display.report._repr_html_())
+    assert {element.tag for element in table.iter()} == {"table", "tr", "th", "td"}
+    assert all(text in "".join(table.itertext()) for text in (*labels, "<script>"))
+    display.figure_.canvas.draw()
+    assert [bar.get_width() for bar in display.bars_] == [1]
+    assert display.ax_.get_title().endswith("1 fixed, 0 broken")
+
+
+def test_a_regressors_display_splits_nearer_from_farther():
+    rows = np.array([[0.0, 1], [0, 1], [0, -2], [5, 5]])
+    display = ChangeDisplay.from_estimators(column(0), column(1), rows, [1, 2, 3, 4])
+    assert [bars.datavalues.sum() for bars in display.bars_] == [2, 1]
+
+
+@pytest.mark.parametrize(
+    ("after", "y", "message"),
+    [
+        (make_head(X[0]), None, "two classifiers or two regressors"),
+        (make_head(X[:3], classes=[0, 1, 2]), Y[1:], "one target for each"),
+        (make_head(X[:3], classes=[0, 1, 2]), Y.astype(str), "two types"),
+    ],
+)
+def test_what_cannot_be_compared_is_refused(after, y, message):
+    with pytest.raises(ValueError, match=message):
+        compare_models(make_head(X[:3], classes=[0, 1, 2]), after, X, y)
