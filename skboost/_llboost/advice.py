@@ -5,9 +5,10 @@ from dataclasses import replace
 from typing import Any
 
 from skboost._llboost.arrays.rows import count_entries
-from skboost._llboost.boosting import Outcome, boost, starting_gamma
+from skboost._llboost.boosting import Outcome, boost
 from skboost._llboost.constraints.outputs import KeepOutputs
 from skboost._llboost.heads.base import Head
+from skboost._llboost.searching import starting_gamma
 from skboost._llboost.settings import Settings
 from skboost._llboost.solvers.convex.selection import MIN_GROUPS
 
@@ -99,7 +100,9 @@ def _working_changes(
     """Follow each outcome's remedy until one boosts; nothing if none does."""
     if head.new.sample.marks("must_fix").all():
         return {}
-    n_entries = sum(count_entries(rows.matrix) for rows in (head.protected, head.new))
+    n_entries = sum(
+        count_entries(rows.all_features) for rows in (head.protected, head.new)
+    )
     if settings.solver == "random" or n_entries * len(head.weights) > SMALL_JOB:
         return _untried_changes(head, settings, outcome)
     changes: dict[str, Any] = {}

@@ -17,10 +17,11 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 from skboost._llboost import rounds, validation
 from skboost._llboost.arrays.backend import HostArray, gpu_holding, to_host
 from skboost._llboost.arrays.rows import FEATURE_FORMAT, is_mapped
+from skboost._llboost.arrays.stored import is_unread, rows_to_sample, with_known_length
 from skboost._llboost.feature_subspace import FeatureSubspace
 from skboost._llboost.fitting import fit_attributes
 from skboost._llboost.heads import columns, wrappers
-from skboost._llboost.heads.networks import as_net_input, is_skorch
+from skboost._llboost.heads.networks import as_net_input, is_network, is_skorch
 from skboost._llboost.roles import Roles, split
 from skboost._llboost.samples import Sample, count_rows
 from skboost._llboost.settings import Settings
@@ -320,10 +321,13 @@ class BaseLLBoost(DefaultsOnLoadMixin, MetaEstimatorMixin, BaseEstimator):
         raw = raw or self.kernel is not None
         if raw and isinstance(X, Mapping):  # a net's named inputs have no columns
             return X
-        X = to_host(X)
+        stays = (
+            name == "protect" and not raw and self._streams(X := with_known_length(X))
+        )
+        X = X if stays else to_host(X)
         table = is_table(X)
-        # What fit does not read of a file in blocks, it checks when it gathers it.
-        if not (raw or table or (name and is_mapped(X))):
+        # What stays in a file, on a GPU or on a cluster is checked as it is read.
+        if not (raw or table or stays or (name and is_mapped(X))):
             X = check_array(X, input_name=name or "X", estimator=self, **FEATURE_FORMAT)
         try:
             validate_data(self, X, reset=reset, skip_check_array=True)
@@ -340,12 +344,23 @@ class BaseLLBoost(DefaultsOnLoadMixin, MetaEstimatorMixin, BaseEstimator):
             raise ValueError(f"{name or 'X'} is empty: at least 1 sample is required.")
         return X
 
+    def _streams(self, X: Any) -> bool:
+        """Tell whether protected rows that are not in memory can be left where they are."""
+        plain = self.solver == "convex" and not is_network(
+            wrappers.layers(self.estimator)[-1]
+        )
+        return plain and is_unread(X) and rows_to_sample(X, 1) is not None
+
     def __getstate__(self) -> dict[str, Any]:
         state = dict(super().__getstate__())
         return state | {"estimator": wrappers.without_history(state.get("estimator"))}
 
     def __sklearn_clone__(self) -> Self:
-        twin = super().__sklearn_clone__()
+        bare = object.__new__(type(self))
+        # A copy would read a whole file, or double what a GPU holds.
+        shared = {"protect": self.protect} if is_unread(self.protect) else {}
+        bare.__dict__ = self.__dict__ | dict.fromkeys(shared)
+        twin = super(BaseLLBoost, bare).__sklearn_clone__().set_params(**shared)
         # Cloning would forget the fitted steps before a frozen head, and refit them.
         if isinstance(self.estimator, Pipeline) and wrappers.is_frozen(self.estimator):
             twin.estimator = copy.deepcopy(self.estimator)

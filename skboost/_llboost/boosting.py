@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from skboost._llboost import conflicts
 from skboost._llboost.arrays.backend import (
     Backend,
     choose_device,
@@ -19,10 +18,9 @@ from skboost._llboost.links.base import Link
 from skboost._llboost.memory import Job
 from skboost._llboost.posing import Posed, pose
 from skboost._llboost.scoring import DistinctRows, Scorer
-from skboost._llboost.searching import Found, search
+from skboost._llboost.searching import Found, search, starting_gamma
 from skboost._llboost.settings import Settings
-from skboost._llboost.solvers.convex.fixing import TooFar, fix_rows
-from skboost._llboost.solvers.convex.projection import Infeasible
+from skboost._llboost.steps import Steps
 from skboost._llboost.tasks import Classification, Regression
 
 
@@ -45,7 +43,7 @@ def boost(head: Head, settings: Settings) -> Outcome:
     job = Job.foresee(head, settings)
     device = choose_device(settings.device, settings.data_gpu, job.flops)
     with open_backend(device, settings.seed) as backend:
-        _refuse_if_too_large(job, head, backend)
+        job.check_fits(backend)
 
         # Rows are picked for must_fix because they are wrong, so they are no evidence.
         fair = ~head.new.sample.marks("must_fix")
@@ -65,30 +63,23 @@ def boost(head: Head, settings: Settings) -> Outcome:
             posed = pose(head, new, link, guarantee, settings, backend)
 
         status, found = _learn(head, posed, scorer, judge, settings, bool(fair.any()))
-        if posed.fixed is not None:
-            status, found = _fix(head, posed, guarantee, settings, status, found)
+        steps = Steps(head, posed, guarantee, settings, found)
         if fair.any() and not fair.all():
             whole = DistinctRows.of(head, head.new)
             scorer = _scorers(head, whole, link, settings, backend)[1]
 
-        checked = check_step(head, posed, guarantee, found.perturbation, judge)
-        if found.perturbation is not None and checked.perturbation is None:
-            status = "rounding"
-        step = checked.perturbation
+        first = steps.found.perturbation
+        checked = check_step(head, posed, guarantee, first, judge, steps.mend)
+        step, found = checked.perturbation, steps.found
+        if step is not None:
+            status = "boosted"
+        elif first is not None:
+            status = "rounding" if checked.rejected else "no_gain"
         scores = (
             scorer.baseline,
             scorer.baseline if step is None else scorer.of_model(step),
         )
         return Outcome(status, checked, found, guarantee, link, backend.name, *scores)
-
-
-def starting_gamma(head: Head, gamma: float | str) -> float:
-    """Return the radius that ``gamma`` stands for, or that "auto" starts from."""
-    if not isinstance(gamma, str):
-        return float(gamma)
-    if gamma == "auto" and head.scale == 0:
-        return 1 / math.sqrt(head.weights.shape[1])
-    return head.scale
 
 
 def _scorers(
@@ -117,21 +108,6 @@ def _check_solver_serves(head: Head, link: Link, settings: Settings) -> None:
             "The random solver cannot serve a threshold, or several labels a row. Use "
             'solver="convex".'
         )
-
-
-def _refuse_if_too_large(job: Job, head: Head, backend: Backend) -> None:
-    """Raise before the protected rows are read, unless a sample shows a cheaper job."""
-    settings, n_rows = job.settings, job.n_protected
-    if job.n_bytes > backend.memory and (settings.preserve, settings.rank) == (
-        "auto",
-        None,
-    ):
-        step = n_rows // (4 * job.n_features)
-        if step > 1 and not job.is_sparse:
-            sample = head.protected.where(np.arange(n_rows) % step == 0)
-            if not choose_guarantee(head, sample, settings, None, backend).keeps_labels:
-                job = replace(job, n_constrained=0)
-    job.check_fits(backend)
 
 
 def _guarantee(
@@ -173,35 +149,3 @@ def _learn(
     if not judge.beats_head(judge.of_model(step)):
         return "no_gain", replace(found, perturbation=None, point=None)
     return "boosted", replace(found, perturbation=step)
-
-
-def _fix(
-    head: Head,
-    posed: Posed,
-    guarantee: Guarantee,
-    settings: Settings,
-    status: str,
-    found: Found,
-) -> tuple[str, Found]:
-    """Move on from what was learned, by the least step that fixes the given rows."""
-    assert posed.fixed is not None
-    assert posed.fixed_rows is not None
-    backend, start = posed.problem.backend, found.point
-    learned = None if start is None else posed.problem.new
-    if start is None:
-        start = backend.zeros(len(head.weights), posed.coordinates.size)
-    gamma = None if settings.gamma == "auto" else starting_gamma(head, settings.gamma)
-    try:
-        point = fix_rows(start, posed.fixed, posed.problem.protected, learned, gamma)
-    except TooFar as error:
-        raise conflicts.too_far(
-            head, posed.fixed_rows, error.rows, gamma or 0.0, error.norm
-        ) from None
-    except Infeasible as error:
-        raise conflicts.clash(
-            head, posed.fixed_rows, error.rows, guarantee, settings
-        ) from None
-    if not (point.size and (step := posed.coordinates.lift(point)).any()):
-        return status, found
-    radius = float(np.linalg.norm(step)) if gamma is None else gamma
-    return "boosted", replace(found, gamma=radius, perturbation=step, point=point)

@@ -1,34 +1,30 @@
 """The last step of a fit: every promise, checked on the model that the user gets."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
+from itertools import chain
 from typing import Any
 
 import numpy as np
 
-from skboost._llboost.arrays.backend import HostArray
+from skboost._llboost.arrays.backend import Backend, HostArray
+from skboost._llboost.arrays.stored import Blocks, Stored, fetch_rows
 from skboost._llboost.conflicts import lost_to_rounding
-from skboost._llboost.constraints.base import Constraint, Outputs
+from skboost._llboost.constraints.base import Constraint
 from skboost._llboost.constraints.outputs import KeepOutputs
+from skboost._llboost.findings import Findings, check_outputs
 from skboost._llboost.guarantee import Guarantee
-from skboost._llboost.heads.base import Head, HeadRows
-from skboost._llboost.links.base import DecisionLink, Link
+from skboost._llboost.heads.base import Head
+from skboost._llboost.heads.blocks import HeadPair
+from skboost._llboost.links.base import Link
 from skboost._llboost.posing import Posed
 from skboost._llboost.scoring import Scorer
 from skboost._llboost.subspace.summary import Summary
 
 # The shares of a step that are tried. The first few only round it another way.
-LENGTHS = (1, 1 - 1e-6, 1 - 1e-5, 1 - 1e-4, 0.999, 0.99, 0.9, 0.7, 0.5, 0.25, 0.1, 0.01)
-
-
-@dataclass(frozen=True)
-class Findings:
-    """The largest change of a score, the labels changed, and the promises broken."""
-
-    drift: float
-    n_flips: int | None
-    broken: dict[type[Constraint], HostArray]
+LENGTHS = (1 - 1e-6, 1 - 1e-5, 1 - 1e-4, 0.999, 0.99, 0.9, 0.7, 0.5, 0.25, 0.1, 0.01)
 
 
 @dataclass(frozen=True)
@@ -50,25 +46,32 @@ def check_step(
     guarantee: Guarantee,
     perturbation: HostArray | None,
     judge: Scorer,
+    mend: Callable[[Findings], HostArray | None],
 ) -> Checked:
-    """Build the user's model, and shorten the step until it keeps every promise.
+    """Build the user's model, and change the step until it keeps every promise.
 
-    Solvers keep the promises in exact sums. This is for ties, for rounding in the
-    model's own precision, and for anything that the head hid from the solver.
+    ``mend`` solves again if the findings hold rows that the solver has not seen. On
+    those it has, it keeps the promises in exact sums. Shortening the step is for ties,
+    for rounding in the model's own precision, and for what the head hid from the solver.
     """
-    rejected = None
-    for step in () if perturbation is None else (s * perturbation for s in LENGTHS):
+    step, rejected, lengths, changed = perturbation, None, iter(LENGTHS), False
+    while step is not None:
+        if changed and posed.fix is None and not judge.beats_head(judge.of_model(step)):
+            break
         model = head.boosted(step)
         findings = _on_protected(head, model, posed, guarantee, step)
         unfixed = _unfixed(head, model, posed)
         if not (findings.broken or len(unfixed)):
-            judged = rejected is None or posed.fixed is not None
-            if judged or judge.beats_head(judge.of_model(step)):
-                return Checked(model, step, findings)
-            break
-        rejected = findings
-        if len(unfixed) or KeepOutputs in findings.broken:
-            break  # a shorter step would not mend that
+            return Checked(model, step, findings)
+        changed = True
+        if rejected is None and (step := mend(findings)) is not None:
+            perturbation = step
+            continue
+        rejected, length = findings, next(lengths, None)
+        if length is None or len(unfixed) or KeepOutputs in findings.broken:
+            break  # a shorter step would not help
+        assert perturbation is not None
+        step = length * perturbation
 
     model = head.boosted(None)
     findings = _on_protected(head, model, posed, guarantee, None)
@@ -88,7 +91,9 @@ def _on_protected(
     head: Head, model: Any, posed: Posed, guarantee: Guarantee, step: HostArray | None
 ) -> Findings:
     rows = head.protected
-    findings = _compare(head, model, rows, posed.problem.link, posed.promises)
+    if rows.stored is not None:
+        return _on_stored(head, model, rows.stored, posed)
+    findings = _compare(head, model, rows.sample.X, posed.problem.link, posed.promises)
     if rows.subspace is None:
         return findings
     if step is None:
@@ -97,48 +102,58 @@ def _on_protected(
     return replace(findings, drift=drift, n_flips=0 if guarantee.held.exact else None)
 
 
+def _on_stored(head: Head, model: Any, stored: Stored, posed: Posed) -> Findings:
+    link, promises, backend = posed.problem.link, posed.promises, posed.problem.backend
+    if (pair := head.paired_with(model)) is None:
+        return _compare(head, model, stored.given, link, promises)
+    read = partial(_check_blocks, pair, link, promises)
+    findings = stored.reduce(read, Findings.merge, backend, "check")
+    if math.isnan(findings.drift):
+        raise ValueError(
+            "A protected row contains NaN or infinity. Drop or impute such rows."
+        )
+    if findings.broken or not (findings.on_device and promises):
+        return findings
+    # A device rounds otherwise than the model, which has the last word on close rows.
+    close = findings.nearest.rows
+    real = _compare(head, model, fetch_rows(stored.matrix, close), link, promises)
+    return replace(
+        findings,
+        drift=max(findings.drift, real.drift),
+        broken={kind: close[rows] for kind, rows in real.broken.items()},
+        n_flips=findings.n_flips or real.n_flips,
+    )
+
+
+def _check_blocks(
+    pair: HeadPair,
+    link: Link,
+    promises: Sequence[Constraint],
+    blocks: Blocks,
+    backend: Backend,
+) -> Findings:
+    blocks = iter(blocks)
+    rows, block = next(blocks)
+    pairs = pair.outputs(chain([block], (each for _, each in blocks)), backend)
+    with np.errstate(invalid="ignore"):  # the caller reports NaN
+        return check_outputs(pairs, link, promises, rows.start)
+
+
 def _unfixed(head: Head, model: Any, posed: Posed) -> HostArray:
     """Return the places of the new rows that had to come out right, and do not."""
-    if posed.fixed is None or (rows := posed.fixed_rows) is None:
+    if posed.fix is None or (rows := posed.fixed_rows) is None:
         return np.zeros(0, dtype=int)
     broken = _compare(
-        head, model, rows, posed.problem.link, posed.fixed.constraints
+        head, model, rows.sample.X, posed.problem.link, [posed.fix]
     ).broken
     return rows.sample.places(next(iter(broken.values()), np.zeros(0, dtype=int)))
 
 
 def _compare(
-    head: Head, model: Any, rows: HeadRows, link: Link, promises: Sequence[Constraint]
+    head: Head, model: Any, X: Any, link: Link, promises: Sequence[Constraint]
 ) -> Findings:
-    before, after = (head.outputs(each, rows.sample.X) for each in (head.model, model))
+    before, after = (head.outputs(each, X) for each in (head.model, model))
     return check_outputs(zip(before, after, strict=True), link, promises)
-
-
-def check_outputs(
-    blocks: Iterable[tuple[Outputs, Outputs]],
-    link: Link,
-    constraints: Sequence[Constraint],
-) -> Findings:
-    """Compare the old and the new model's outputs, which come a block at a time."""
-    drifts, n_flips, start = [], 0, 0
-    broken: dict[type[Constraint], list[HostArray]] = {}
-    for before, after in blocks:
-        rows = slice(start, start := start + before.scores.shape[1])
-        drifts.append(np.abs(after.scores - before.scores).max())
-        if isinstance(link, DecisionLink):
-            before, after = (_decided(outputs, link) for outputs in (before, after))
-            n_flips += int(np.any(after.labels != before.labels, axis=0).sum())
-        for constraint in constraints:
-            if len(found := np.flatnonzero(constraint.broken(rows, before, after))):
-                broken.setdefault(type(constraint), []).append(rows.start + found)
-    places = {kind: np.concatenate(parts) for kind, parts in broken.items()}
-    return Findings(float(np.max(drifts)), n_flips, places)
-
-
-def _decided(outputs: Outputs, link: DecisionLink) -> Outputs:
-    if outputs.labels is not None:
-        return outputs
-    return Outputs(outputs.scores, link.decide(outputs.scores))
 
 
 def bound_drift(head: Head, perturbation: HostArray, summary: Summary) -> float:

@@ -23,14 +23,14 @@ def clash(
     others = rows[1] if len(rows) > 1 else np.zeros(0, dtype=int)
     holds = guarantee.held.exact or guarantee.held.basis.size > 0
     has_rows = head.protected.subspace is None
-    if holds and has_rows and not len(others):
+    if holds and has_rows and head.protected.stored is None and not len(others):
         # Held directions come from all protected rows, so name the nearest.
         others = np.unique(
             head.nearest_protected(
                 fixed.where(np.isin(np.arange(len(fixed.sample)), rows[0]))
             )
         )
-    others = head.protected.sample.places(others)
+    others = head.protected.places(others)
     ways = ["check their targets, or take them out of must_fix"]
     if len(others):
         ways.append("take those protected rows out")
@@ -62,7 +62,7 @@ def too_far(
         f"gamma={gamma:.3g} is too small to fix the new rows {_listed(own)}. Try "
         f"gamma={1.01 * norm:.3g} or more, or gamma='auto'.",
         own,
-        head.protected.sample.places(rows[1]) if len(rows) > 1 else (),
+        head.protected.places(rows[1]) if len(rows) > 1 else (),
     )
 
 
@@ -73,7 +73,7 @@ def lost_to_rounding(head: Head, rows: HostArray, others: HostArray) -> Conflict
         "rounding breaks a promise. They probably lie very near protected rows, or "
         "each other, with other targets. Check those, or use float64.",
         rows,
-        head.protected.sample.places(others[:MOST_NAMED]),
+        head.protected.places(others[:MOST_NAMED]),
     )
 
 

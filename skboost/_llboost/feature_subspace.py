@@ -17,12 +17,12 @@ from skboost._llboost.arrays.backend import (
     open_backend,
 )
 from skboost._llboost.arrays.rows import count_entries
-from skboost._llboost.subspace.cluster import reduce_on_cluster
 from skboost._llboost.subspace.directions import Subspace, find_subspace
 from skboost._llboost.subspace.sources import (
     check_subspace_fits,
     column_names,
     read_blocks,
+    summarise_on_cluster,
 )
 from skboost._llboost.subspace.summary import Summary, combine
 
@@ -109,7 +109,7 @@ class FeatureSubspace:
         if not array_api_compat.is_dask_array(X):
             return cls._from_named([("X", X)], device)
         check_device(device, available=False)  # only the workers need the GPU
-        if (summary := reduce_on_cluster(X, device)) is None:
+        if (summary := summarise_on_cluster(X, device)) is None:
             raise ValueError(_NO_ROWS)
         return cls(summary)
 

@@ -63,7 +63,7 @@ def _head_of(
     if settings.kernel is not None:
         assert isinstance(protected, Sample)
         return kernel_head(model, protected, new, settings)
-    head = LastStep(model, protected, new)
+    head = LastStep(model, protected, new, settings)
     if settings.uses_protect:
         check_scaled_alike(head)
     return head

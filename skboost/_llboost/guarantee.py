@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+from array_api_compat import is_dask_array
 from scipy import sparse
 
 from skboost._llboost.arrays.backend import Backend, HostArray
@@ -65,20 +66,18 @@ def choose_guarantee(
             _full_spectrum(head, rows.matrix, backend) if n_rows > width else None
         )
         if spectrum is not None:
+            spectrum *= (rows.all_features.shape[0] / n_rows) ** 0.5
             return Guarantee(nothing, True, units, spectrum)
         low, high = column_range(rows.matrix)
         n_varying = np.count_nonzero(low < high)
-        undecided = (
+        undecided = rows.stored is not None or (
             n_rows >= n_varying and group_rows(rows.matrix).max() + 1 >= n_varying
         )
         if undecided and sparse.issparse(rows.matrix) and width > MAX_SPARSE_COLUMNS:
             return Guarantee(nothing, True, units)
 
     # Weights decide which directions lead, but not what all of them span.
-    weights = None if rank is None else rows.sample.weights
-    subspace = rows.subspace or FeatureSubspace(
-        summarise(rows.matrix, weights, backend)
-    )
+    subspace = rows.subspace or _summarise(rows, backend, weighted=rank is not None)
     held = subspace._directions(backend, head.has_intercept).leading(rank)
     spectrum, summary = held.spectrum.copy(), subspace._summary
     if units is not None and held.exact:
@@ -89,6 +88,13 @@ def choose_guarantee(
         return Guarantee(nothing, True, units, spectrum)
     keeps_labels = preserve == "labels" or (preserve == "auto" and not held.exact)
     return Guarantee(held, keeps_labels, units, spectrum, summary)
+
+
+def _summarise(rows: HeadRows, backend: Backend, *, weighted: bool) -> FeatureSubspace:
+    if rows.stored is not None and is_dask_array(rows.stored.matrix):
+        return FeatureSubspace.from_array(rows.stored.matrix, device=rows.stored.device)
+    weights = (rows.stored or rows.sample).weights if weighted else None
+    return FeatureSubspace(summarise(rows.all_features, weights, backend))
 
 
 def _full_spectrum(head: Head, matrix: Any, backend: Backend) -> HostArray | None:

@@ -19,11 +19,13 @@ class Job:
 
     ``n_entries`` counts the stored entries of the protected rows. ``n_constrained`` of
     those rows stay in the solver, and ``n_held`` directions are known to leave it.
+    The protected rows may be a sample of ``n_stored``.
     """
 
     n_protected: int
     n_entries: int
     n_constrained: int
+    n_stored: int
     n_new: int
     n_features: int
     n_held: int
@@ -48,6 +50,7 @@ class Job:
             n_protected=n_protected,
             n_entries=count_entries(matrix),
             n_constrained=n_protected * row_by_row,
+            n_stored=head.protected.all_features.shape[0],
             n_new=head.new.matrix.shape[0],
             n_features=width,
             n_held=n_protected * (not free)
@@ -64,7 +67,7 @@ class Job:
         """The work that a GPU would take over, which is none of the sparse."""
         if self.is_sparse:
             return 0.0
-        n, n_old, width = self.n_new, self.n_protected, self.n_features
+        n, n_old, width = self.n_new, self.n_stored, self.n_features
         random = self.settings.solver == "random"
         n_products = self.settings.n_candidates / 10 if random else 1000
         search = n_products * self.n_outputs * n * min(n, width)

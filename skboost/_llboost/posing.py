@@ -23,18 +23,21 @@ from skboost._llboost.scoring import DistinctRows
 from skboost._llboost.settings import Settings
 from skboost._llboost.solvers.problem import FixedRows, NewRows, Problem, ProtectedRows
 from skboost._llboost.splitting import join_groups, merge_copies
+from skboost._llboost.subspace.curvature import stand_ins
 
 
 @dataclass(frozen=True)
 class Posed:
     """What the solvers get, and the promises that the last step checks.
 
-    ``fixed`` and ``fixed_rows`` are None if no new row has to come out right.
+    ``fix`` is the promise that the ``fixed_rows`` come out right, and ``fixed`` its form
+    for a solver. They are None if no new row has to.
     """
 
     problem: Problem
     coordinates: Coordinates
     promises: tuple[Constraint, ...]
+    fix: Constraint | None
     fixed: FixedRows | None
     fixed_rows: HeadRows | None
 
@@ -58,9 +61,8 @@ def pose(
     backend: Backend,
 ) -> Posed:
     """Pose the problem in the coordinates of what is left to search."""
-    scores = head.scores(head.protected) if guarantee.keeps_labels else None
-    promises = _promises(head, link, guarantee, scores, settings, backend)
-    drifting = _drifting(head, link, guarantee, scores, promises, settings)
+    promises = _promises(head, link, guarantee, settings)
+    drifting = _drifting(head, link, guarantee, promises, settings, backend)
     marks = head.new.sample.marks("must_fix") | head.new.sample.marks("stay_right")
     fixed_rows = head.new.where(marks) if marks.any() else None
 
@@ -74,13 +76,15 @@ def pose(
     )
     if drifting is None or settings.solver == "random":
         coordinates = reduction.span()
+    elif head.protected.stored is not None:  # rows that come later need coordinates too
+        coordinates = reduction.whole_complement()
     else:
         coordinates = reduction.cheapest(
             iterative=isinstance(link, DecisionLink) and drifting.scores is not None
         )
 
     features, weights, groups = coordinates.features, new.weights, new.copies
-    protected, fixed, lift = None, None, 1.0
+    protected, fixed, fix, lift = None, None, None, 1.0
     if settings.chooses_gamma:
         rows = Rows(matrices["new"], backend, head.has_intercept, units=guarantee.units)
         groups = _groups(new, rows, classes=head.classes is not None)
@@ -94,37 +98,37 @@ def pose(
             drifting.constraints,
         )
     if fixed_rows is not None:
-        constraint = _fixing(head, fixed_rows, link, settings, backend)
-        fixed = FixedRows(features["fixed"], (constraint,))
+        fix = _fixing(head, fixed_rows, link, settings, backend)
+        fixed = FixedRows(features["fixed"], (fix,))
     targets = link.targets(new.y, len(new.scores))
     learned = NewRows(features["new"], new.scores, targets, weights, groups)
     problem = Problem(link, learned, protected)
-    return Posed(problem, coordinates, promises, fixed, fixed_rows)
+    return Posed(problem, coordinates, promises, fix, fixed, fixed_rows)
+
+
+def linear_constraints(
+    promises: tuple[Constraint, ...], scores: HostArray, backend: Backend
+) -> tuple[LinearConstraint, ...]:
+    """Return what a solver needs to keep the promises on rows with these scores."""
+    each = (promise.on_rows(scores, backend) for promise in promises)
+    return tuple(constraint for constraint in each if constraint is not None)
 
 
 def _promises(
-    head: Head,
-    link: Link,
-    guarantee: Guarantee,
-    scores: HostArray | None,
-    settings: Settings,
-    backend: Backend,
+    head: Head, link: Link, guarantee: Guarantee, settings: Settings
 ) -> tuple[Constraint, ...]:
     """List what the protected rows are promised."""
     promises: list[Constraint] = []
     if guarantee.held.exact:
         promises.append(KeepOutputs(_allowed_rounding(head)))
     rounding = 4 * head.precision * head.terms
-    if scores is not None:
+    if guarantee.keeps_labels:
         assert isinstance(link, DecisionLink)
         margin = settings.margin_or(KEPT_MARGIN) * (settings.solver == "convex")
-        promises.append(KeepLabels(link, scores, margin, rounding, backend))
-    if (limit := settings.max_drift) is not None and isinstance(link, Log):
-        promises.append(
-            MaxLogDrift(limit, rounding, head.scores(head.protected), backend)
-        )
-    elif limit is not None:
-        promises.append(MaxDrift(limit, rounding, backend))
+        promises.append(KeepLabels(link, margin, rounding))
+    if settings.max_drift is not None:
+        kind = MaxLogDrift if isinstance(link, Log) else MaxDrift
+        promises.append(kind(settings.max_drift, rounding))
     return tuple(promises)
 
 
@@ -132,33 +136,32 @@ def _drifting(
     head: Head,
     link: Link,
     guarantee: Guarantee,
-    scores: HostArray | None,
     promises: tuple[Constraint, ...],
     settings: Settings,
+    backend: Backend,
 ) -> _Drifting | None:
     """Return the protected rows as the solver needs them, if it does."""
     rows, random = head.protected, settings.solver == "random"
-    if guarantee.held.exact or (random and scores is None):
+    if guarantee.held.exact or (random and not guarantee.keeps_labels):
         return None
-    weights = rows.sample.row_weights
+    row_by_row = link.needs_rows and rows.subspace is None
+    if guarantee.summary is not None and not (promises or row_by_row):
+        return _Drifting(guarantee.summary.rows, guarantee.summary.weights)
+    if rows.stored is not None:
+        return _Drifting(*stand_ins(rows.stored, head.weights, link, backend))
+    weights, scores = rows.sample.row_weights, head.scores(rows)
     if random:  # its draws depend on the order of the rows, and on their copies
         assert isinstance(link, DecisionLink)
-        assert scores is not None
         matrix = as_matrix(rows.matrix, whole=True)
         order, totals, _, _ = merge_copies(matrix, link.decide(scores).T, weights)
         return _Drifting(matrix[order], totals, scores[:, order])
-    constraints = tuple(p for p in promises if isinstance(p, LinearConstraint))
-    if link.needs_rows and rows.subspace is None:
-        scores = head.scores(rows) if scores is None else scores
-        return _Drifting(rows.matrix, weights, scores, constraints)
-    if constraints or guarantee.summary is None:
-        return _Drifting(rows.matrix, weights, None, constraints)
-    return _Drifting(guarantee.summary.rows, guarantee.summary.weights)
+    constraints = linear_constraints(promises, scores, backend)
+    return _Drifting(rows.matrix, weights, scores if row_by_row else None, constraints)
 
 
 def _fixing(
     head: Head, rows: HeadRows, link: Link, settings: Settings, backend: Backend
-) -> LinearConstraint:
+) -> FixLabels | FixValues:
     """Return the promise that these new rows come out right."""
     scores, n_outputs = head.scores(rows), len(head.weights)
     targets = link.targets(head.encode(rows.sample.y), n_outputs)

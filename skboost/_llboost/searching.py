@@ -9,12 +9,14 @@ from sklearn.exceptions import ConvergenceWarning
 from tqdm.auto import tqdm
 
 from skboost._llboost.arrays.backend import Array, HostArray
+from skboost._llboost.heads.base import Head
 from skboost._llboost.posing import Posed
 from skboost._llboost.scoring import Scorer
 from skboost._llboost.settings import Settings
 from skboost._llboost.solvers.convex.minimiser import Step
 from skboost._llboost.solvers.convex.selection import Evidence
 from skboost._llboost.solvers.convex.solver import solve_convex
+from skboost._llboost.solvers.problem import FixedRows
 from skboost._llboost.solvers.random.search import solve_random
 from skboost._llboost.solvers.random.setup import Search
 from skboost._warnings import warn
@@ -26,7 +28,8 @@ TABLE_COLUMNS = ("gamma", "validation_score", "out_of_fold_score", "out_of_fold_
 class Found:
     """A solver's perturbation, if it has one, and a row for each gamma that it tried.
 
-    ``point`` is the same in the convex solver's coordinates.
+    ``point`` is the same in the convex solver's coordinates, and ``constrain`` moves it
+    to keep the constraints of more rows.
     """
 
     gamma: float
@@ -35,6 +38,7 @@ class Found:
     point: Array | None = None
     n_iter: int = 0
     evidence: Evidence | None = None
+    constrain: Callable[[FixedRows], Array] | None = None
 
     @property
     def table(self) -> dict[str, HostArray]:
@@ -43,6 +47,15 @@ class Found:
             row + (math.nan,) * (len(TABLE_COLUMNS) - len(row)) for row in self.rows
         ]
         return dict(zip(TABLE_COLUMNS, np.array(padded).T.copy(), strict=True))
+
+
+def starting_gamma(head: Head, gamma: float | str) -> float:
+    """Return the radius that ``gamma`` stands for, or that "auto" starts from."""
+    if not isinstance(gamma, str):
+        return float(gamma)
+    if gamma == "auto" and head.scale == 0:
+        return 1 / math.sqrt(head.weights.shape[1])
+    return head.scale
 
 
 def search(posed: Posed, scorer: Scorer, gamma: float, settings: Settings) -> Found:
@@ -97,7 +110,10 @@ def _search_convex(
 
     def record(step: Step, loss: float) -> None:
         described = describe(step.coordinates, lift(step.coordinates))
-        rows.append((*described, scorer.of_scores(step.held_out), loss))
+        whole = step.held_out.shape == new.scores.shape
+        rows.append(
+            (*described, scorer.of_scores(step.held_out) if whole else math.nan, loss)
+        )
 
     solution = solve_convex(posed.problem, gamma, record)
     if not solution.converged:
@@ -117,4 +133,12 @@ def _search_convex(
         rows.append((gamma or 0.0, score))
     else:
         rows[choice.index] = (norm, score, *rows[choice.index][2:])
-    return Found(gamma or norm, rows, perturbation, point, solution.n_steps, evidence)
+    return Found(
+        gamma or norm,
+        rows,
+        perturbation,
+        point,
+        solution.n_steps,
+        evidence,
+        solution.constrain,
+    )

@@ -34,15 +34,21 @@ def on_gpu(data: Any) -> bool:
     )
 
 
+def off_host(data: Any) -> bool:
+    """Tell whether ``data`` is an array of any library on a device of its own."""
+    standard = hasattr(data, "__array_namespace__") and hasattr(data, "__dlpack__")
+    return on_gpu(data) or (standard and not isinstance(data, np.ndarray | np.generic))
+
+
 def to_host(data: Any) -> Any:
-    """Return CuPy arrays and torch tensors as NumPy arrays, and all else as it is."""
+    """Return other libraries' arrays and tensors as NumPy's, and all else as it is."""
     if array_api_compat.is_cupy_array(data):
         return data.get()
     if array_api_compat.is_torch_array(data):
         if data.is_floating_point() and data.element_size() < 4:
             data = data.float()  # NumPy has no bfloat16
         return data.numpy(force=True)
-    return data
+    return np.from_dlpack(data, device="cpu") if off_host(data) else data
 
 
 def block_slices(n_items: int, entries_per_item: int) -> Iterator[slice]:
@@ -82,6 +88,18 @@ class Backend:
     def fetch(self, matrix: Any) -> Any:
         """Return a matrix on the host, whether it was there or on this device."""
         return self.to_host(matrix) if self.owns(matrix) else matrix
+
+    def adopt(self, data: Any) -> Any:
+        """Return an array of this device as it is, and any other on the host."""
+        tensor = array_api_compat.is_torch_array(data)
+        if (
+            tensor
+            and on_gpu(data)
+            and str(data.device) == self.name
+            and data.element_size() >= 4
+        ):
+            return self.xp.from_dlpack(data.detach())
+        return data if self.owns(data) else to_host(data)
 
     def asarray(self, data: Any, dtype: str = "float64") -> Array:
         """Put ``data`` on the device, in that type."""

@@ -127,14 +127,21 @@ class Features:
             parts.append(xp.astype(block / unit, kind, copy=False))
         return type(self)(xp.concat(parts), backend)
 
-    def take(self, rows: HostArray) -> Self:
-        """Return some of the rows, formed, in float64."""
+    def subset(self, rows: HostArray) -> Self:
+        """Return some of the rows, as they are."""
         backend, matrix = self.backend, self.matrix
         if backend.owns(matrix):
             matrix = backend.xp.take(matrix, backend.asarray(rows, "int64"), axis=0)
         else:
             matrix = matrix[rows]
-        matrix = matrix.astype(float) if self.is_sparse else backend.asarray(matrix)
+        return replace(self, matrix=matrix)
+
+    def take(self, rows: HostArray) -> Self:
+        """Return some of the rows, formed, in float64."""
+        matrix = self.subset(rows).matrix
+        matrix = (
+            matrix.astype(float) if self.is_sparse else self.backend.asarray(matrix)
+        )
         return replace(self, matrix=matrix).formed()
 
     def _blocks(self, n_outputs: int) -> Iterator[tuple[slice, Any]]:

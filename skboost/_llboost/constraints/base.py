@@ -3,15 +3,15 @@
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
-from skboost._llboost.arrays.backend import Array, HostArray
+from skboost._llboost.arrays.backend import Array, Backend, HostArray
 
 
 @dataclass(frozen=True)
 class Outputs:
     """What a real model gives some rows. A regressor has no ``labels``."""
 
-    scores: HostArray
-    labels: HostArray | None = None
+    scores: Array
+    labels: Array | None = None
 
 
 @dataclass(frozen=True)
@@ -26,16 +26,11 @@ class Inequalities:
     cushions: HostArray
 
 
-class Constraint(ABC):
-    """A promise about some rows, which the real model can be held to."""
+class LinearConstraint(ABC):
+    """A promise about certain rows, in the form that a solver can keep."""
 
-    @abstractmethod
-    def broken(self, rows: slice, before: Outputs, after: Outputs) -> HostArray:
-        """Mark those of these rows on which the promise does not hold."""
-
-
-class LinearConstraint(Constraint):
-    """A promise that a solver can keep, for it is linear in the change of scores."""
+    #: Whether it pins scores from both sides, and so leaves no room to spare.
+    is_equality = False
 
     @abstractmethod
     def shortfalls(self, rows: slice, change: Array) -> Array:
@@ -44,3 +39,18 @@ class LinearConstraint(Constraint):
     @abstractmethod
     def inequalities(self, rows: HostArray, change: HostArray) -> Inequalities:
         """Return that worst inequality of each of these rows."""
+
+
+class Constraint(ABC):
+    """A promise that the real model can be held to."""
+
+    #: A row whose excess is within this of 0 may be decided by rounding.
+    rounding = 0.0
+
+    @abstractmethod
+    def excess(self, rows: slice, before: Outputs, after: Outputs) -> Array:
+        """Return by how much each row breaks the promise. It holds at 0 or below."""
+
+    def on_rows(self, scores: HostArray, backend: Backend) -> LinearConstraint | None:
+        """Return what a solver needs to keep it on rows with these old scores."""
+        return None

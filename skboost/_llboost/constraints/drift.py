@@ -1,46 +1,56 @@
 """No protected output moves by more than a limit."""
 
 import numpy as np
+from array_api_compat import array_namespace
 
 from skboost._llboost.arrays.backend import Array, Backend, HostArray
-from skboost._llboost.constraints.base import Inequalities, LinearConstraint, Outputs
+from skboost._llboost.constraints.base import (
+    Constraint,
+    Inequalities,
+    LinearConstraint,
+    Outputs,
+)
 
 
-class MaxDrift(LinearConstraint):
+class MaxDrift(Constraint, LinearConstraint):
     """No score moves by more than ``limit``, even with the model's ``rounding``."""
 
-    def __init__(self, limit: float, rounding: float, backend: Backend) -> None:
-        self.limit, self.backend = limit, backend
+    def __init__(self, limit: float, rounding: float) -> None:
+        self.limit, self.rounding = limit, rounding
         self.cushion = min(rounding + 1e-7 * limit, limit / 2)
 
+    def excess(self, rows: slice, before: Outputs, after: Outputs) -> Array:
+        return largest(after.scores - before.scores) - self.limit
+
+    def on_rows(self, scores: HostArray, backend: Backend) -> LinearConstraint:
+        return self
+
     def shortfalls(self, rows: slice, change: Array) -> Array:
-        xp = self.backend.xp
-        return xp.max(xp.abs(change), axis=0) - (self.limit - self.cushion)
+        return largest(change) - (self.limit - self.cushion)
 
     def inequalities(self, rows: HostArray, change: HostArray) -> Inequalities:
         ones = np.ones(len(rows))
         return Inequalities(pull_back(change), -self.limit * ones, self.cushion * ones)
 
-    def broken(self, rows: slice, before: Outputs, after: Outputs) -> HostArray:
-        return ~(np.abs(after.scores - before.scores) <= self.limit).all(axis=0)
-
 
 class MaxLogDrift(MaxDrift):
-    """The same for predictions whose logarithms are ``scores``."""
+    """The same for predictions whose logarithms are the scores."""
 
-    def __init__(
-        self, limit: float, rounding: float, scores: HostArray, backend: Backend
-    ) -> None:
-        super().__init__(limit, rounding, backend)
-        room = (limit - self.cushion) * np.exp(-scores)
-        self.down, self.up = -np.log1p(-np.minimum(room, 1 - 1e-15)), np.log1p(room)
+    def on_rows(self, scores: HostArray, backend: Backend) -> LinearConstraint:
+        room = (self.limit - self.cushion) * np.exp(-scores)
+        return Within(-np.log1p(-np.minimum(room, 1 - 1e-15)), np.log1p(room), backend)
+
+
+class Within(LinearConstraint):
+    """Each score falls by ``down`` at most, and rises by ``up`` at most."""
+
+    def __init__(self, down: HostArray, up: HostArray, backend: Backend) -> None:
+        self.down, self.up, self.xp = down, up, backend.xp
+        self._down, self._up = backend.asarray(down), backend.asarray(up)
 
     def shortfalls(self, rows: slice, change: Array) -> Array:
-        down, up = (
-            self.backend.asarray(side[:, rows]) for side in (self.down, self.up)
-        )
-        xp = self.backend.xp
-        return xp.max(xp.maximum(change - up, -change - down), axis=0)
+        over, under = change - self._up[:, rows], -change - self._down[:, rows]
+        return self.xp.max(self.xp.maximum(over, under), axis=0)
 
     def inequalities(self, rows: HostArray, change: HostArray) -> Inequalities:
         room = np.where(change > 0, self.up[:, rows], self.down[:, rows])
@@ -49,7 +59,13 @@ class MaxLogDrift(MaxDrift):
         return Inequalities(contrasts, bounds, np.zeros(len(rows)))
 
 
+def largest(errors: Array) -> Array:
+    """Return each row's largest absolute error."""
+    xp = array_namespace(errors)
+    return xp.max(xp.abs(errors), axis=0)
+
+
 def pull_back(errors: HostArray) -> HostArray:
     """Return for each row the contrast that opposes the largest of its errors."""
-    largest = np.abs(errors).argmax(axis=0)[:, None] == np.arange(len(errors))
-    return -np.sign(errors.T) * largest
+    worst = np.abs(errors).argmax(axis=0)[:, None] == np.arange(len(errors))
+    return -np.sign(errors.T) * worst

@@ -3,15 +3,20 @@
 import numpy as np
 
 from skboost._llboost.arrays.backend import Array, Backend, HostArray
-from skboost._llboost.constraints.base import Inequalities, LinearConstraint, Outputs
-from skboost._llboost.constraints.drift import pull_back
-from skboost._llboost.constraints.labels import KEPT_MARGIN, Leads
+from skboost._llboost.constraints.base import (
+    Constraint,
+    Inequalities,
+    LinearConstraint,
+    Outputs,
+)
+from skboost._llboost.constraints.drift import largest, pull_back
+from skboost._llboost.constraints.labels import KEPT_MARGIN, Leads, with_wrong
 from skboost._llboost.links.base import DecisionLink
 
 FIXED_MARGIN = 0.1
 
 
-class FixLabels(Leads):
+class FixLabels(Leads, Constraint):
     """Each row's true label wins, by that row's entry of ``margins``."""
 
     def __init__(
@@ -27,13 +32,16 @@ class FixLabels(Leads):
         cushions = np.where(least > 0, 1e-3 * least, KEPT_MARGIN) + 4 * rounding
         super().__init__(link, scores, labels, least, cushions, backend)
 
-    def broken(self, rows: slice, before: Outputs, after: Outputs) -> HostArray:
-        wrong = np.any(after.labels != self.labels[:, rows], axis=0)
-        return wrong | self._misses(rows, after, 0.0)
+    def excess(self, rows: slice, before: Outputs, after: Outputs) -> Array:
+        labels = self.labels[:, rows]
+        misses = self.least[:, rows] - self.link.leads(after.scores, labels, np)
+        return with_wrong(misses.max(axis=0), after.labels, labels)
 
 
-class FixValues(LinearConstraint):
+class FixValues(LinearConstraint, Constraint):
     """Each row's outputs become ``targets``, which its scores do by ``needed``."""
+
+    is_equality = True
 
     def __init__(
         self, needed: HostArray, targets: HostArray, tolerance: float, backend: Backend
@@ -42,8 +50,7 @@ class FixValues(LinearConstraint):
         self.tolerance, self.backend = tolerance, backend
 
     def shortfalls(self, rows: slice, change: Array) -> Array:
-        errors = change - self.backend.asarray(self.needed[:, rows])
-        return self.backend.xp.max(self.backend.xp.abs(errors), axis=0)
+        return largest(change - self.backend.asarray(self.needed[:, rows]))
 
     def inequalities(self, rows: HostArray, change: HostArray) -> Inequalities:
         needed = self.needed[:, rows]
@@ -51,6 +58,5 @@ class FixValues(LinearConstraint):
         bounds = np.vecdot(contrasts, needed.T)
         return Inequalities(contrasts, bounds, np.zeros(len(rows)))
 
-    def broken(self, rows: slice, before: Outputs, after: Outputs) -> HostArray:
-        errors = np.abs(after.scores - self.targets[:, rows])
-        return ~(errors <= self.tolerance).all(axis=0)
+    def excess(self, rows: slice, before: Outputs, after: Outputs) -> Array:
+        return largest(after.scores - self.targets[:, rows]) - self.tolerance

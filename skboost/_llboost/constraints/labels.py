@@ -1,9 +1,15 @@
 """Protected rows keep their labels."""
 
 import numpy as np
+from array_api_compat import array_namespace
 
 from skboost._llboost.arrays.backend import Array, Backend, HostArray
-from skboost._llboost.constraints.base import Inequalities, LinearConstraint, Outputs
+from skboost._llboost.constraints.base import (
+    Constraint,
+    Inequalities,
+    LinearConstraint,
+    Outputs,
+)
 from skboost._llboost.links.base import DecisionLink
 
 # Far above float32's rounding of a logit, and too little to cost any accuracy.
@@ -47,35 +53,39 @@ class Leads(LinearConstraint):
         old_leads = leads[worst] - np.vecdot(contrasts, change.T)
         return Inequalities(contrasts, least[worst] - old_leads, cushions[worst])
 
-    def _misses(self, rows: slice, after: Outputs, tolerance: float) -> HostArray:
-        leads = self.link.leads(after.scores, self.labels[:, rows], np)
-        return ~(leads >= self.least[:, rows] - tolerance).all(axis=0)
 
-
-class KeepLabels(Leads):
+class KeepLabels(Constraint):
     """Each row keeps its label, and its lead up to ``margin``.
 
     ``rounding`` is what the real model's sums may be off by.
     """
 
-    def __init__(
-        self,
-        link: DecisionLink,
-        scores: HostArray,
-        margin: float,
-        rounding: float,
-        backend: Backend,
-    ) -> None:
-        labels = link.decide(scores)
-        leads = link.leads(scores, labels, np)
-        least = np.minimum(leads, margin)
+    def __init__(self, link: DecisionLink, margin: float, rounding: float) -> None:
+        self.link, self.margin, self.rounding = link, margin, rounding
+
+    def excess(self, rows: slice, before: Outputs, after: Outputs) -> Array:
+        xp = array_namespace(before.scores)
+        old, new = (
+            self.link.leads(o.scores, before.labels, xp) for o in (before, after)
+        )
+        size = xp.maximum(xp.max(before.scores), -xp.min(before.scores))
+        least = xp.minimum(old, self.margin) - (self.rounding + ACCURACY * size)
+        return with_wrong(xp.max(least - new, axis=0), after.labels, before.labels)
+
+    def on_rows(self, scores: HostArray, backend: Backend) -> LinearConstraint:
+        labels = self.link.decide(scores)
+        leads = self.link.leads(scores, labels, np)
+        least = np.minimum(leads, self.margin)
         # No row is asked for more than it had, so that no change at all is allowed.
         # Only a tie is: rounding alone would decide it otherwise.
-        cushions = np.minimum(leads - least, rounding + 1e-5 * margin)
-        cushions[leads <= 1e-12 * np.abs(scores).max()] = max(KEPT_MARGIN, rounding)
-        super().__init__(link, scores, labels, least, cushions, backend)
-        self.tolerance = rounding + ACCURACY * np.abs(scores).max()
+        cushions = np.minimum(leads - least, self.rounding + 1e-5 * self.margin)
+        tied = leads <= 1e-12 * np.abs(scores).max()
+        cushions[tied] = max(KEPT_MARGIN, self.rounding)
+        return Leads(self.link, scores, labels, least, cushions, backend)
 
-    def broken(self, rows: slice, before: Outputs, after: Outputs) -> HostArray:
-        flipped = np.any(after.labels != before.labels, axis=0)
-        return flipped | self._misses(rows, after, self.tolerance)
+
+def with_wrong(excess: Array, labels: Array, wanted: Array) -> Array:
+    """Make the excess positive wherever a label is not the one wanted."""
+    xp = array_namespace(excess)
+    wrong = xp.any(labels != wanted, axis=0)
+    return xp.where(wrong, xp.maximum(excess, 1e-30), excess)

@@ -1,21 +1,21 @@
 """Protected outputs stay. Solvers keep this promise by searching the null space."""
 
-from dataclasses import dataclass
+from array_api_compat import array_namespace
 
-import numpy as np
-
-from skboost._llboost.arrays.backend import HostArray
+from skboost._llboost.arrays.backend import Array
 from skboost._llboost.constraints.base import Constraint, Outputs
+from skboost._llboost.constraints.drift import largest
 
 TOLERANCE = 1e-9
 
 
-@dataclass(frozen=True)
 class KeepOutputs(Constraint):
-    """No score moves by more than ``TOLERANCE`` of the largest, or ``rounding``."""
+    """No score moves by more than ``TOLERANCE`` of the largest, or ``allowance``."""
 
-    rounding: float
+    def __init__(self, allowance: float) -> None:
+        self.allowance = allowance
 
-    def broken(self, rows: slice, before: Outputs, after: Outputs) -> HostArray:
-        allowed = max(TOLERANCE * np.abs(before.scores).max(), self.rounding)
-        return ~(np.abs(after.scores - before.scores) <= allowed).all(axis=0)
+    def excess(self, rows: slice, before: Outputs, after: Outputs) -> Array:
+        xp = array_namespace(before.scores)
+        allowed = xp.maximum(TOLERANCE * xp.max(xp.abs(before.scores)), self.allowance)
+        return largest(after.scores - before.scores) - allowed

@@ -8,8 +8,10 @@ from typing import Any, Self
 from sklearn.metrics import pairwise_distances_argmin
 
 from skboost._llboost.arrays.backend import HostArray
+from skboost._llboost.arrays.stored import Stored
 from skboost._llboost.constraints.base import Outputs
 from skboost._llboost.feature_subspace import FeatureSubspace
+from skboost._llboost.heads.blocks import HeadPair
 from skboost._llboost.links.base import Link
 from skboost._llboost.samples import Sample, take_rows
 from skboost._llboost.tasks import encode
@@ -21,12 +23,28 @@ class HeadRows:
 
     A ``matrix`` in a file is unchecked, and of any type, until it is read. Where only
     a ``subspace`` is known, the rows are those that stand for the real ones in it.
+    Where they are too many to hold, the rows are a sample of the ``stored`` ones.
     """
 
     sample: Sample
     X: Any
     matrix: Any
     subspace: FeatureSubspace | None = None
+    stored: Stored | None = None
+
+    @property
+    def all_features(self) -> Any:
+        """The matrix of all the rows, of which ``matrix`` may be a sample."""
+        return self.matrix if self.stored is None else self.stored.matrix
+
+    def with_matrix(self, matrix: Any) -> Self:
+        """Return other rows of which only the features are needed."""
+        return type(self)(Sample(matrix), matrix, matrix)
+
+    def places(self, rows: HostArray) -> HostArray:
+        """Return where these of all the rows stood in the user's input."""
+        positions = (self.stored or self.sample).positions
+        return rows if positions is None else positions[rows]
 
     def where(self, mask: HostArray) -> Self:
         """Return the rows that ``mask`` marks."""
@@ -114,6 +132,10 @@ class Head(ABC):
     @abstractmethod
     def outputs(self, model: Any, X: Any) -> Iterator[Outputs]:
         """Run the old or a boosted model on the user's rows, a block at a time."""
+
+    def paired_with(self, model: Any) -> HeadPair | None:
+        """Return the old and a boosted model, if they take the stored features."""
+        return None
 
     @abstractmethod
     def identity(self) -> Any:

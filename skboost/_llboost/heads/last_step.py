@@ -13,13 +13,20 @@ from sklearn.utils import assert_all_finite
 
 from skboost._llboost.arrays.backend import HostArray
 from skboost._llboost.arrays.rows import is_mapped, precision_of, row_blocks
+from skboost._llboost.arrays.stored import Stored, fetch_rows, rows_to_sample
 from skboost._llboost.constraints.base import Outputs
 from skboost._llboost.feature_subspace import FeatureSubspace
 from skboost._llboost.heads import objectives, wrappers
 from skboost._llboost.heads.affine import AffineHead
 from skboost._llboost.heads.base import Head, HeadRows
+from skboost._llboost.heads.blocks import HeadPair
 from skboost._llboost.heads.columns import check_names
-from skboost._llboost.heads.networks import OpenedPerceptron, OpenedSkorch, is_skorch
+from skboost._llboost.heads.networks import (
+    OpenedPerceptron,
+    OpenedSkorch,
+    is_network,
+    is_skorch,
+)
 from skboost._llboost.heads.opened import Opened, as_matrix
 from skboost._llboost.heads.probing import outputs_of, spread_rows
 from skboost._llboost.heads.wrapped_linear import (
@@ -30,6 +37,7 @@ from skboost._llboost.heads.wrapped_linear import (
 )
 from skboost._llboost.links.base import Link
 from skboost._llboost.samples import Sample
+from skboost._llboost.settings import Settings
 
 
 def open_estimator(estimator: Any, X: Any) -> Opened:
@@ -51,7 +59,11 @@ class LastStep(Head):
     """The features are the inputs of the model's own last affine map."""
 
     def __init__(
-        self, model: Any, protected: Sample | FeatureSubspace, new: Sample
+        self,
+        model: Any,
+        protected: Sample | FeatureSubspace,
+        new: Sample,
+        settings: Settings,
     ) -> None:
         self.model, X = model, wrappers.transform(model, new.X)
         self._opened = open_estimator(wrappers.layers(model)[-1], X)
@@ -67,6 +79,8 @@ class LastStep(Head):
         else:
             X = wrappers.transform(model, protected.X)
             self.protected = self._read(protected, X, whole=False)
+            if settings.solver == "convex":
+                self.protected = self._sampled(self.protected, settings)
         matrices = self.protected.matrix, self.new.matrix
         self._affine = affine = AffineHead(self._opened.head, *matrices)
         self.weights, self.has_intercept = affine.weights, affine.has_intercept
@@ -117,6 +131,16 @@ class LastStep(Head):
         X = wrappers.transform(model, X)
         return open_estimator(wrappers.layers(model)[-1], X).outputs(X)
 
+    def paired_with(self, model: Any) -> HeadPair | None:
+        if wrappers.transformers(model) or is_network(self._opened.estimator):
+            return None
+        rows = self.protected.matrix
+        heads = self._opened, open_estimator(wrappers.layers(model)[-1], rows)
+        if type(self._opened) is not Opened:
+            return HeadPair(heads, None)
+        maps = self._affine, AffineHead(heads[1].head, rows, rows)
+        return HeadPair(heads, [(each.coef, each.intercept) for each in maps])
+
     def identity(self) -> Any:
         plain = self._opened.plain and not self._affine.multilabel
         return self._affine.identity() if plain else None
@@ -137,6 +161,25 @@ class LastStep(Head):
         if is_mapped(X) and not whole:
             as_matrix(spread_rows(X), whole=True)  # the head is probed on these
         return HeadRows(sample, X, as_matrix(X, whole=whole))
+
+    def _sampled(self, rows: HeadRows, settings: Settings) -> HeadRows:
+        """Return a sample that points to all the rows, if they are too many to hold."""
+        classes = getattr(self._opened.head, "classes_", None)
+        n_outputs = np.size(self.new.sample.y[0]) if classes is None else len(classes)
+        if (some := rows_to_sample(rows.matrix, n_outputs)) is None:
+            return rows
+        whole, matrix = rows.sample, as_matrix(fetch_rows(rows.matrix, some))
+        stored = Stored(
+            rows.matrix,
+            n_outputs,
+            whole.X,
+            whole.weights,
+            whole.positions,
+            settings.device,
+            settings.verbose,
+        )
+        weights = None if whole.weights is None else whole.weights[some]
+        return HeadRows(Sample(matrix, None, weights), matrix, matrix, stored=stored)
 
 
 def _stand_ins(subspace: FeatureSubspace) -> HeadRows:

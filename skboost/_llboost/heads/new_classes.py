@@ -1,11 +1,14 @@
 """A classifier with outputs for classes that it has not seen, and never predicts."""
 
 import copy
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 from sklearn.linear_model import LogisticRegression
 
+from skboost._llboost.arrays.backend import block_slices
+from skboost._llboost.arrays.stored import fetch_rows, is_unread
 from skboost._llboost.feature_subspace import FeatureSubspace
 from skboost._llboost.heads import wrappers
 from skboost._llboost.heads.affine import AffineHead
@@ -70,9 +73,11 @@ def with_classes(model: Any, new: Sample, protected: Sample | FeatureSubspace) -
     grown = wrappers.with_head(model, head)
     # Without an intercept, a row whose old scores all tie has the new one tie too.
     if not affine.has_intercept and isinstance(protected, Sample):
-        n_flips = np.count_nonzero(
-            grown.predict(protected.X) != model.predict(protected.X)
-        )
+        parts: Iterable[Any] = [protected.X]
+        if is_unread(X := protected.X):
+            blocks = block_slices(X.shape[0], max(X.shape[1], len(classes)))
+            parts = (fetch_rows(X, rows) for rows in blocks)
+        n_flips = sum(np.sum(grown.predict(p) != model.predict(p)) for p in parts)
         if n_flips:
             raise ValueError(
                 f"{n_flips} protected row(s) have equal scores for all classes, and a "

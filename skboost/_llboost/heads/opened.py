@@ -5,7 +5,8 @@ from typing import Any
 
 from sklearn.utils import check_array
 
-from skboost._llboost.arrays.rows import FEATURE_FORMAT, is_mapped, row_blocks
+from skboost._llboost.arrays.rows import FEATURE_FORMAT, row_blocks
+from skboost._llboost.arrays.stored import is_unread
 from skboost._llboost.constraints.base import Outputs
 from skboost._llboost.heads.probing import outputs_of
 
@@ -41,7 +42,7 @@ class Opened:
 
 
 def as_matrix(X: Any, *, finite: bool = True, whole: bool = False) -> Any:
-    """Return features as a matrix. A file is left unread, unless ``whole``."""
-    if is_mapped(X) and not whole:
+    """Return features as a matrix. Rows elsewhere are left unread, unless ``whole``."""
+    if is_unread(X) and not whole:
         return X
     return check_array(X, input_name="X", ensure_all_finite=finite, **FEATURE_FORMAT)

@@ -50,7 +50,7 @@ class DecisionLink(Link):
     """A classifier's link. Labels are boolean marks, laid out like scores."""
 
     @abstractmethod
-    def decide(self, scores: HostArray) -> HostArray:
+    def decide(self, scores: Array) -> Array:
         """Return the labels that these scores predict."""
 
     @abstractmethod

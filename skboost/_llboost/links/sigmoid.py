@@ -40,7 +40,7 @@ class Sigmoid(DecisionLink):
     def targets(self, encoded: HostArray, n_outputs: int) -> HostArray:
         return encoded.reshape(-1, n_outputs).T == 1
 
-    def decide(self, scores: HostArray) -> HostArray:
+    def decide(self, scores: Array) -> Array:
         return scores > self.threshold
 
     def leads(self, scores: Array, labels: Array, xp: Any) -> Array:

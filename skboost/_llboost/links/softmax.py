@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from array_api_compat import array_namespace
 
 from skboost._llboost.arrays.backend import Array, HostArray
 from skboost._llboost.links.base import DecisionLink
@@ -46,8 +47,14 @@ class Softmax(DecisionLink):
     def targets(self, encoded: HostArray, n_outputs: int) -> HostArray:
         return np.arange(n_outputs)[:, None] == encoded
 
-    def decide(self, scores: HostArray) -> HostArray:
-        return self.targets(scores.argmax(axis=0), len(scores))
+    def decide(self, scores: Array) -> Array:
+        xp = array_namespace(scores)
+        classes = xp.arange(scores.shape[0], device=scores.device)
+        winners = xp.argmax(scores, axis=0)
+        # Marks that lie in memory as the scores do combine with them much faster.
+        if getattr(getattr(scores, "flags", None), "f_contiguous", False):
+            return (winners[:, None] == classes).T
+        return classes[:, None] == winners
 
     def leads(self, scores: Array, labels: Array, xp: Any) -> Array:
         own = xp.sum(xp.where(labels, scores, 0.0), axis=0, keepdims=True)

@@ -1,6 +1,9 @@
 """What a solver is given. Scores and targets have the shape (n_outputs, n_rows)."""
 
 from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
 
 from skboost._llboost.arrays.backend import Backend, HostArray
 from skboost._llboost.arrays.features import Features
@@ -20,6 +23,16 @@ class NewRows:
     targets: HostArray
     weights: HostArray
     groups: HostArray
+
+    def take(self, rows: HostArray) -> Self:
+        """Return some of the rows, whose groups count from 0 again."""
+        return type(self)(
+            self.features.subset(rows),
+            self.scores[:, rows],
+            self.targets[:, rows],
+            self.weights[rows],
+            np.unique(self.groups[rows], return_inverse=True)[1],
+        )
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,14 @@ import numpy as np
 from scipy import sparse
 from sklearn.utils import check_array
 
-from skboost._llboost.arrays.backend import BLOCK_ENTRIES, Backend, HostArray, to_host
+from skboost._llboost.arrays.backend import (
+    BLOCK_ENTRIES,
+    Backend,
+    HostArray,
+    cpu_backend,
+    to_host,
+)
+from skboost._llboost.arrays.cluster import reduce_chunks
 from skboost._llboost.arrays.rows import FEATURE_FORMAT, count_entries
 from skboost._llboost.subspace.summary import (
     Summary,
@@ -97,3 +104,16 @@ def _as_matrix(X: Any, name: str, backend: Backend) -> Any:
             f"{name} must be a matrix of numbers with one row per sample, and no "
             f"labels beside it. {error}"
         ) from error
+
+
+def summarise_on_cluster(X: Any, device: str) -> Summary | None:
+    """Summarise each chunk of a Dask array on its worker; None means no rows."""
+    return reduce_chunks(X, _summarise_chunk, _merge, device)
+
+
+def _summarise_chunk(chunk: Any, index: int, backend: Backend) -> Summary:
+    return combine(read_blocks(chunk, f"Chunk {index} of X", backend), backend)
+
+
+def _merge(summaries: list[Summary]) -> Summary:
+    return combine(summaries, cpu_backend(0))

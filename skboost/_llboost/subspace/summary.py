@@ -161,6 +161,11 @@ class _Moments:
         self.triangle = dtpqrt(0, panel, self.triangle, block, overwrite_a=True)[0]
 
 
+def rows_with_gram(gram: HostArray) -> tuple[HostArray, HostArray]:
+    """Return rows and weights that, with a column of ones, have this Gram matrix."""
+    return _as_weighted_rows(_square_root(gram))
+
+
 def _correlations(gram: HostArray) -> tuple[HostArray, HostArray]:
     """Scale the columns that are not zero to unit length; also return all lengths."""
     lengths = np.sqrt(gram.diagonal())

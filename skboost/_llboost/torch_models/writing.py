@@ -9,8 +9,8 @@ import torch
 from torch import nn
 
 from skboost._llboost.arrays.backend import HostArray, to_host
-from skboost._llboost.check import check_outputs
 from skboost._llboost.constraints.base import Outputs
+from skboost._llboost.findings import check_outputs
 from skboost._llboost.heads.last_layer import LastLayer
 from skboost._llboost.heads.torch_copy import copy_with, drop_shared_forwards
 from skboost._llboost.links.base import DecisionLink, Link

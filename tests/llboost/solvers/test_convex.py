@@ -79,7 +79,7 @@ def test_keeping_labels_reaches_the_optimum_of_clarabel(n_old, d, k, gamma, cont
     scores, old, new = W @ X.T, slice(n_old), slice(n_old, None)
     targets = softmax(scores, axis=0)
     targets[:, new] = link.decide((W + 2 * rng.normal(size=W.shape)) @ X[new].T)
-    labels = KeepLabels(link, scores[:, old], margin, 0.0, CPU)
+    labels = KeepLabels(link, margin, 0.0).on_rows(scores[:, old], CPU)
     protected = ProtectedRows(
         Features(container(X[old]), CPU), np.ones(n_old), scores[:, old], (labels,)
     )
@@ -119,7 +119,7 @@ def test_limited_drift_reaches_the_optimum_of_clarabel(n_old, d, k, gamma):
     rng = np.random.default_rng(0)
     old, X = rng.normal(size=(n_old, d)), rng.normal(1, 1, size=(60, d))
     y, weights = rng.normal(size=(k, d)) @ X.T, np.full(n_old, 10 / n_old)
-    limit = MaxDrift(0.3, 0.0, CPU)
+    limit = MaxDrift(0.3, 0.0)
     protected = ProtectedRows(Features(old, CPU), weights, None, (limit,))
     found = solve_convex(Problem(Identity(), new_rows(X, y), protected), gamma)
 

@@ -4,9 +4,11 @@ It minimises ``x @ kernel @ x / 2 - gaps @ x`` over multipliers ``x >= 0``. The 
 has a unit diagonal, and may be singular.
 """
 
+from typing import Any
+
 import numpy as np
 from scipy.linalg import cho_factor, cho_solve
-from scipy.optimize import nnls
+from scipy.optimize import Bounds, minimize, nnls
 
 from skboost._llboost.arrays.backend import HostArray
 
@@ -14,6 +16,7 @@ from skboost._llboost.arrays.backend import HostArray
 RIDGE = 1e-11
 MAX_GUESSES = 12
 MAX_INTERIOR_STEPS = 100
+ITERATION_TOLERANCE, MAX_ITERATIONS = 1e-4, 5000
 
 
 def solve_dual(kernel: HostArray, gaps: HostArray, guess: HostArray) -> HostArray:
@@ -30,6 +33,31 @@ def solve_dual(kernel: HostArray, gaps: HostArray, guess: HostArray) -> HostArra
     if multipliers is None:
         multipliers = np.where(inside > 1e-5 * slack, inside, 0.0)
     return scale * multipliers
+
+
+def iterate_dual(kernel: Any, gaps: HostArray, start: HostArray) -> HostArray:
+    """Return the multipliers for a large, sparse kernel.
+
+    They are only near the optimum, so they aim beyond the gaps by more than they miss.
+    """
+    scale = float(gaps.max())
+    if scale <= 0:
+        return np.zeros(len(gaps))
+    aims = gaps / scale + 2 * ITERATION_TOLERANCE
+
+    def objective(x: HostArray) -> tuple[float, HostArray]:
+        gradient = kernel @ x - aims
+        return float(x @ (gradient - aims)) / 2, gradient
+
+    result = minimize(
+        objective,
+        start / scale,
+        jac=True,
+        method="L-BFGS-B",
+        bounds=Bounds(0),
+        options={"gtol": ITERATION_TOLERANCE, "ftol": 0, "maxiter": MAX_ITERATIONS},
+    )
+    return scale * result.x
 
 
 def _correct_guess(

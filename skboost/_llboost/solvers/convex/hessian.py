@@ -27,6 +27,11 @@ class InverseHessian:
         """The inverse Hessian before its correction, of shape (size,)."""
         return 1 / (self._stiffness * self.energy + self.penalty)
 
+    @property
+    def is_corrected(self) -> bool:
+        """Whether it is more than its diagonal."""
+        return self._n_pairs > 0
+
     def set_penalty(self, penalty: float) -> None:
         """Change the ridge, and keep what the steps have shown of the loss."""
         if self._n_pairs:

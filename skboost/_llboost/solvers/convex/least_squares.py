@@ -5,14 +5,13 @@ from collections.abc import Iterator
 import numpy as np
 
 from skboost._llboost.arrays.backend import Array
-from skboost._llboost.solvers.convex.hessian import InverseHessian
 from skboost._llboost.solvers.convex.metric import find_metric
-from skboost._llboost.solvers.convex.minimiser import Minimiser, Step, rotated_sets
-from skboost._llboost.solvers.convex.projection import Projection
+from skboost._llboost.solvers.convex.minimiser import Step
+from skboost._llboost.solvers.convex.quadratic import Quadratic
 from skboost._llboost.solvers.problem import Problem
 
 
-class LeastSquares(Minimiser):
+class LeastSquares(Quadratic):
     """Minimises the squared error of new rows plus the squared drift of protected."""
 
     accuracy = 1e-9
@@ -20,20 +19,14 @@ class LeastSquares(Minimiser):
     def __init__(self, problem: Problem) -> None:
         backend, new, protected = problem.backend, problem.new, problem.protected
         parts = [(rows.features, rows.weights) for rows in (new, protected) if rows]
-        self.problem, self.metric = problem, find_metric(parts)
-        self._features = new.features.rotated(self.metric.rotation).formed().matrix
+        self.problem = self.held_out = problem
+        metric = find_metric(parts)
+        self._features = new.features.rotated(metric.rotation).formed().matrix
         self._errors = backend.asarray(new.scores - new.targets)
         self._weights = backend.asarray(new.weights)
         # Protected rows start with no error, so they pull only through the metric.
-        self._pull = -(self._errors * self._weights) @ self._features
-        self._project = Projection(rotated_sets([protected], self.metric), backend)
-
-    def minimise(self, penalty: float) -> Array:
-        hessian = InverseHessian(self.metric.energy, self.problem.backend)
-        hessian.set_penalty(penalty)
-        self.n_steps += 1
-        # The metric is the whole objective, so the nearest allowed point is the best.
-        return self.metric.restore(self._project(hessian.times(self._pull), hessian))
+        pull = -(self._errors * self._weights) @ self._features
+        super().__init__(metric, metric.energy, pull, [protected], backend)
 
     def path(self) -> Iterator[Step]:
         backend, xp, energy = (
@@ -56,7 +49,7 @@ class LeastSquares(Minimiser):
         least = max(float(energy[0]) / 100, 1e-10 * largest)
         for exponent in np.arange(np.log10(30 * largest), np.log10(least), -0.25):
             inverse = 1 / (energy + (penalty := float(10**exponent)))
-            point = self._pull * inverse
+            point = self.pull * inverse
             errors = ((self._errors + point @ self._features.T) * roots).T
             parts = [
                 self._held_out(block, inverse, _gather(errors, rows, xp))

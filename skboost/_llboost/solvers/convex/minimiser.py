@@ -3,10 +3,14 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
 from skboost._llboost.arrays.backend import Array
 from skboost._llboost.solvers.convex.metric import Metric
 from skboost._llboost.solvers.problem import FixedRows, ProtectedRows
+
+if TYPE_CHECKING:
+    from skboost._llboost.solvers.convex.quadratic import Quadratic
 
 
 @dataclass(frozen=True)
@@ -24,12 +28,18 @@ class Minimiser(ABC):
     metric: Metric
     #: The relative error of ``minimise``.
     accuracy: float
+    #: That of the last point returned.
+    penalty = 0.0
     n_steps = 0
     converged = True
 
     @abstractmethod
     def minimise(self, penalty: float) -> Array:
         """Return the minimiser under the constraints: (n_outputs, size)."""
+
+    @abstractmethod
+    def quadratic(self) -> "Quadratic":
+        """Return the objective to second order around the last point returned."""
 
     def polish(self, step: Step) -> Array:
         """Return the minimiser for a step of the path."""

@@ -1,6 +1,7 @@
 """Any link's loss by L-BFGS: roughly in folds, and then exactly for one penalty."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
@@ -10,13 +11,14 @@ from skboost._llboost.arrays.backend import Array, HostArray, block_slices
 from skboost._llboost.arrays.features import Features
 from skboost._llboost.arrays.rows import count_entries
 from skboost._llboost.solvers.convex.descent import Descent, Objective
+from skboost._llboost.solvers.convex.folds import Folds, OneSplit, split_for
 from skboost._llboost.solvers.convex.hessian import InverseHessian
 from skboost._llboost.solvers.convex.metric import find_metric
 from skboost._llboost.solvers.convex.minimiser import Minimiser, Step, rotated_sets
 from skboost._llboost.solvers.convex.projection import Projection
+from skboost._llboost.solvers.convex.quadratic import Quadratic
 from skboost._llboost.solvers.problem import Problem
 
-N_FOLDS = 3
 PATH_TOLERANCE = 5e-2
 POLISH_TOLERANCE = 2e-2
 # With more terms in the scores than this, every digit of the optimum costs seconds.
@@ -64,44 +66,41 @@ class SmoothLoss(Minimiser):
         start = self.metric.rotate(step.coordinates)
         return self._descend(start, step.penalty, POLISH_TOLERANCE)
 
+    def quadratic(self) -> Quadratic:
+        assert self._descent is not None
+        energy = 1 / self._descent.hessian.diagonal - self.penalty
+        pull = self._descent.point * (energy + self.penalty)
+        sets = [self.problem.protected]
+        return Quadratic(self.metric, energy, pull, sets, self.backend)
+
     def path(self) -> Iterator[Step]:
-        backend, xp, new = self.backend, self.backend.xp, self.problem.new
+        backend, new = self.backend, self.problem.new
         large = count_entries(new.features.matrix) > layout.SINGLE_PRECISION_ENTRIES
         dtype = "float32" if large else "float64"
         # In these units weights, rows and curvature are near 1, as float32 needs.
         weight, largest = float(new.weights.mean()), self.metric.largest
         unit = (largest / weight / len(new.weights)) ** 0.5
-        features, scale = self._new.formed(dtype, unit), weight * unit**2
-        # The folds are solved side by side, and last of all the problem on every row.
-        held_out = self._folds() == np.arange(N_FOLDS + 1)[:, None]
+        split, scale = self._split, weight * unit**2
+        learned, shares = split.learned()
+        features = learned.features.rotated(self.metric.rotation).formed(dtype, unit)
         loss = self._loss(
-            features, new.scores, new.targets, ~held_out * new.weights / weight, dtype
+            features, learned.scores, learned.targets, shares / weight, dtype
         )
         n_outputs, energy = len(new.scores), self.metric.energy / scale
         descent = Descent(
             _add(loss, self._quadratic_price(dtype, unit, weight)),
-            backend.zeros((N_FOLDS + 1) * n_outputs, features.size, dtype=dtype),
+            backend.zeros(len(shares) * n_outputs, features.size, dtype=dtype),
             InverseHessian(backend.asarray(energy, dtype), backend),
         )
-        marks = backend.asarray(held_out[:-1, None, :], dtype)
-        scores = backend.asarray(new.scores)
+        scores = backend.asarray(self.held_out.new.scores)
         for penalty in map(float, largest * 10 ** np.arange(0, -8.1, -0.5)):
             before = descent.n_steps
             points = descent.minimise(penalty / scale, PATH_TOLERANCE)
             if descent.n_steps == before and penalty < largest:
                 return  # the price of drift, and no longer the ridge, holds the step
             self.n_steps += descent.n_steps - before
-            changes = [
-                xp.sum(
-                    xp.reshape(each, (N_FOLDS, n_outputs, -1)) * marks[..., rows],
-                    axis=0,
-                )
-                for rows, each in features.changes(points[:-n_outputs, :])
-            ]
-            whole = backend.asarray(points[-n_outputs:, :]) / unit
-            yield Step(
-                penalty, self.metric.restore(whole), scores + xp.concat(changes, axis=1)
-            )
+            last = self.metric.restore(backend.asarray(points[-n_outputs:, :]) / unit)
+            yield Step(penalty, last, scores + split.changes(features, points, last))
 
     def _descend(self, start: Array, penalty: float, tolerance: float) -> Array:
         """Solve the exact problem; ``start`` counts only on the first call."""
@@ -114,7 +113,7 @@ class SmoothLoss(Minimiser):
         before = self._descent.n_steps
         point = self._descent.minimise(penalty, tolerance)
         self.n_steps += self._descent.n_steps - before
-        self.converged = self._descent.converged
+        self.penalty, self.converged = penalty, self._descent.converged
         return self.metric.restore(point)
 
     @cached_property
@@ -193,12 +192,14 @@ class SmoothLoss(Minimiser):
         link = self.problem.link
         return np.concatenate([link.curvature(scores[:, rows], np) for rows in blocks])
 
-    def _folds(self) -> HostArray:
-        """Deal the groups to the folds in turn, in the order of their targets."""
-        new = self.problem.new
-        first = np.unique(new.groups, return_index=True)[1]
-        turns = np.argsort(np.lexsort(new.targets[:, first]))
-        return turns[new.groups] % N_FOLDS
+    @cached_property
+    def _split(self) -> Folds | OneSplit:
+        return split_for(self.problem.new)
+
+    @property
+    def held_out(self) -> Problem:
+        """The problem on those new rows that the path holds out."""
+        return replace(self.problem, new=self._split.held_out)
 
 
 def _add(first: Objective, second: Objective | None) -> Objective:

@@ -1,0 +1,132 @@
+"""Rows that stay where they are, and are read in passes."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, TypeAlias
+
+import array_api_compat
+import numpy as np
+from scipy import sparse
+from tqdm.auto import tqdm
+
+from skboost._llboost.arrays.backend import (
+    BLOCK_ENTRIES,
+    Backend,
+    HostArray,
+    block_slices,
+    off_host,
+    to_host,
+)
+from skboost._llboost.arrays.cluster import Part, reduce_chunks
+from skboost._llboost.arrays.rows import is_mapped
+
+# Each block's place among all rows, and the block: on the host, or on the device.
+Blocks: TypeAlias = Iterable[tuple[slice, Any]]
+
+# With more scores than this, the protected rows' are not held.
+MANY_SCORES = 2**20
+# The rows that show a stored matrix's rank, units and head.
+SAMPLE_PER_FEATURE, MIN_SAMPLE = 4, 500
+
+
+def is_unread(X: Any) -> bool:
+    """Tell whether ``X`` is a matrix in a file, on a GPU or on a cluster."""
+    elsewhere = off_host(X) or array_api_compat.is_dask_array(X)
+    return is_mapped(X) or (elsewhere and X.ndim == 2)
+
+
+def with_known_length(X: Any) -> Any:
+    """Count the rows of a Dask array that a filter has left unknown."""
+    unknown = array_api_compat.is_dask_array(X) and np.isnan(X.shape).any()
+    return X.copy().compute_chunk_sizes() if unknown else X
+
+
+def rows_to_sample(matrix: Any, n_outputs: int) -> HostArray | None:
+    """Return some rows from all over, or None if the matrix is best held as a whole."""
+    n_rows, width = matrix.shape
+    size = max(MIN_SAMPLE, SAMPLE_PER_FEATURE * width)
+    far = n_rows * width > BLOCK_ENTRIES if is_mapped(matrix) else is_unread(matrix)
+    many = far or n_rows * n_outputs > MANY_SCORES
+    if sparse.issparse(matrix) or n_rows <= 2 * size or not many:
+        return None
+    return np.sort(np.random.default_rng(0).choice(n_rows, size, replace=False))
+
+
+def fetch_rows(X: Any, rows: HostArray | slice) -> HostArray:
+    """Return some rows of a dense matrix on the host, wherever it is."""
+    if array_api_compat.is_dask_array(X):
+        return np.asarray(to_host(X[rows].compute()))
+    if off_host(X) and not isinstance(rows, slice):
+        xp = array_api_compat.array_namespace(X)
+        return to_host(xp.take(X, xp.asarray(rows, device=X.device), axis=0))
+    return np.asarray(to_host(X[rows, :]))
+
+
+@dataclass(frozen=True)
+class Stored:
+    """A dense matrix in memory, in a file, on a GPU or on a cluster.
+
+    ``given`` are the same rows before any transformers, and ``positions`` their places
+    in the user's input, if some were dropped. ``device`` is where Dask's workers compute.
+    """
+
+    matrix: Any
+    n_outputs: int
+    given: Any
+    weights: HostArray | None = None
+    positions: HostArray | None = None
+    device: str = "auto"
+    verbose: int = 0
+
+    def reduce(
+        self,
+        read: Callable[[Blocks, Backend], Part],
+        merge: Callable[[list[Part]], Part],
+        backend: Backend,
+        purpose: str,
+    ) -> Part:
+        """Make one pass. On a cluster each chunk is ``read`` alone, and then merged."""
+        matrix = self.matrix
+        with tqdm(
+            desc=f"LLBoost, {purpose}",
+            total=matrix.shape[0],
+            disable=not self.verbose,
+            unit=" rows",
+        ) as bar:
+            if not array_api_compat.is_dask_array(matrix):
+                blocks = _blocks(matrix, 0, self.n_outputs, backend, bar.update)
+                return read(blocks, backend)
+            starts = np.cumsum([0, *matrix.chunks[0]])
+            each = partial(_read_chunk, read, starts, self.n_outputs)
+            whole = reduce_chunks(matrix, each, merge, self.device)
+            bar.update(matrix.shape[0])
+        assert whole is not None
+        return whole
+
+
+def _read_chunk(
+    read: Callable[[Blocks, Backend], Part],
+    starts: HostArray,
+    n_outputs: int,
+    chunk: Any,
+    index: int,
+    backend: Backend,
+) -> Part:
+    blocks = _blocks(chunk, int(starts[index]), n_outputs, backend, lambda _: None)
+    return read(blocks, backend)
+
+
+def _blocks(
+    matrix: Any,
+    start: int,
+    n_outputs: int,
+    backend: Backend,
+    progress: Callable[[int], object],
+) -> Iterator[tuple[slice, Any]]:
+    n_rows, width = matrix.shape
+    # A row has one set of features, but several sets of scores at a time.
+    for rows in block_slices(n_rows, max(width, 4 * n_outputs)):
+        block = backend.adopt(matrix[rows, :])
+        yield slice(start + rows.start, start + rows.stop), block
+        progress(rows.stop - rows.start)
