@@ -25,7 +25,7 @@ class Size:
     n_classes: int
     rank: int | None
     accuracy: float
-    batch_sizes: tuple[int, ...]  # that the baseline may choose from
+    batch_sizes: tuple[int, ...] = ()  # that the baseline may choose from
 
     def __str__(self):
         return (

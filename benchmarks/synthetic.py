@@ -2,7 +2,7 @@
 
 Each class is a Gaussian cloud. Singular values fall as a power of their index, much as
 those of ResNet features do, and the classes differ most along the leading directions.
-The head knows the class means only roughly.
+The head knows the class means only roughly. In the shifted domain they lie elsewhere.
 """
 
 import numpy as np
@@ -11,6 +11,8 @@ from scipy.stats import ortho_group
 
 DECAY = 0.7
 HEAD_ERROR = 0.5
+# How far all means move together in the shifted domain, and how far each one does.
+COMMON_SHIFT, OWN_SHIFT = 0.6, 0.4
 BATCH_SIZE = 16_384
 
 
@@ -45,10 +47,14 @@ class SyntheticFeatures:
             xp.asarray(part, dtype=xp.float32)
             for part in (distance * means, scales, offset, *factors)
         ]
+        moves = rng.normal(size=(n_classes + 1, n_features)) / np.sqrt(index)
+        moves = distance * (COMMON_SHIFT * moves[0] + OWN_SHIFT * moves[1:])
+        self._moves = xp.asarray(moves, dtype=xp.float32)
 
-    def batches(self, n_rows, seed):
+    def batches(self, n_rows, seed, shifted=False):
         """Yield float32 rows, and their labels on the host."""
         means, scales, offset, *factors = self._parts
+        means = means + shifted * self._moves
         rng, host_rng = (
             self.xp.random.default_rng(seed),
             np.random.default_rng([seed, 1]),
@@ -62,9 +68,9 @@ class SyntheticFeatures:
             X += offset
             yield X, y
 
-    def sample(self, n_rows, seed):
+    def sample(self, n_rows, seed, shifted=False):
         """Return rows and labels at once."""
-        X, y = zip(*self.batches(n_rows, seed), strict=True)
+        X, y = zip(*self.batches(n_rows, seed, shifted), strict=True)
         return self.xp.concatenate(X), np.concatenate(y)
 
 

@@ -161,6 +161,7 @@ def compare_models(
         differs = ~(drifts <= (1e-5 if single else 1e-9) * largest)
     n, k = len(old), int(differs.sum())
     bound = 1.0 if k == n else float(stats.beta.ppf(0.95, k + 1, n - k))
+    fields: tuple[Any, ...]
     fields = np.flatnonzero(differs), float(drifts.max()), k / n, bound, drifts, moves
     if y is None:
         return ChangeReport(*fields)
@@ -177,7 +178,8 @@ def compare_models(
         )
     gains, *scores = (_accuracies if classifies else _r2_scores)(old, new, truth)
     fixed, broken = (np.flatnonzero(differs & (sign * gains > 0)) for sign in (1, -1))
-    return ChangeReport(*fields, fixed, broken, *scores, _name_of(y))  # type: ignore[call-arg]
+    fields += (fixed, broken, *scores, _name_of(y))
+    return ChangeReport(*fields)
 
 
 def _columns(values: Any) -> NDArray[Any]:
@@ -208,7 +210,7 @@ def _score_drifts(before: Any, after: Any, X: Any, n_rows: int) -> NDArray[np.fl
         old, new = _columns(old), _columns(new)
         classes = [getattr(model, "classes_", ()) for model in (before, after)]
         if (old.shape[1], new.shape[1]) == tuple(map(len, classes)):
-            _, here, there = np.intersect1d(*classes, return_indices=True)
+            _, here, there = np.intersect1d(classes[0], classes[1], return_indices=True)
             old, new = old[:, here], new[:, there]
         if old.shape == new.shape and old.size:
             return np.abs(new.astype(np.float64) - old).max(axis=1)
@@ -218,7 +220,7 @@ def _score_drifts(before: Any, after: Any, X: Any, n_rows: int) -> NDArray[np.fl
 def _accuracies(
     old: NDArray[Any], new: NDArray[Any], truth: NDArray[Any]
 ) -> tuple[NDArray[Any], float, float, tuple[float, float]]:
-    """Return each row's gain, both scores, and the interval of Bonett and Price (2012)."""
+    """Return each row's gain, both scores, and Bonett and Price's interval (2012)."""
     if isinstance(truth.flat[0], str) != isinstance(old.flat[0], str):
         raise ValueError("y and the predictions are labels of two types. Convert y.")
     was, now = ((labels == truth).all(axis=1) for labels in (old, new))

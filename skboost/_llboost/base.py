@@ -345,7 +345,7 @@ class BaseLLBoost(DefaultsOnLoadMixin, MetaEstimatorMixin, BaseEstimator):
         return X
 
     def _streams(self, X: Any) -> bool:
-        """Tell whether protected rows that are not in memory can be left where they are."""
+        """Tell whether protected rows outside memory can be left where they are."""
         plain = self.solver == "convex" and not is_network(
             wrappers.layers(self.estimator)[-1]
         )

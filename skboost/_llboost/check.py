@@ -52,7 +52,7 @@ def check_step(
 
     ``mend`` solves again if the findings hold rows that the solver has not seen. On
     those it has, it keeps the promises in exact sums. Shortening the step is for ties,
-    for rounding in the model's own precision, and for what the head hid from the solver.
+    for rounding in the model's own precision, and for what the head hid from it.
     """
     step, rejected, lengths, changed = perturbation, None, iter(LENGTHS), False
     while step is not None:

@@ -30,8 +30,8 @@ from skboost._llboost.subspace.curvature import stand_ins
 class Posed:
     """What the solvers get, and the promises that the last step checks.
 
-    ``fix`` is the promise that the ``fixed_rows`` come out right, and ``fixed`` its form
-    for a solver. They are None if no new row has to.
+    ``fix`` is the promise that the ``fixed_rows`` come out right, and ``fixed`` its
+    form for a solver. They are None if no new row has to.
     """
 
     problem: Problem

@@ -53,7 +53,7 @@ class Steps:
             self.found = replace(self.found, gamma=radius, perturbation=step)
 
     def _fixed(self) -> Array:
-        """Move on from what was learned, by the least step that fixes the given rows."""
+        """Move on from what was learned, by the least step that fixes the rows."""
         head, posed, start = self.head, self.posed, self._learned
         assert posed.fixed is not None
         assert posed.fixed_rows is not None

@@ -66,7 +66,7 @@ def make_data(kind, n_train=20, n_val=80, n_features=50, seed=0):
 
 
 def fit_head(data):
-    head = Ridge() if data.y.dtype.kind == "f" else LogisticRegression()
+    head = Ridge() if data.y.dtype.kind == "f" else LogisticRegression(max_iter=1000)
     return head.fit(data.X, data.y)
 
 

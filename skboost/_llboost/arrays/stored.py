@@ -68,7 +68,7 @@ class Stored:
     """A dense matrix in memory, in a file, on a GPU or on a cluster.
 
     ``given`` are the same rows before any transformers, and ``positions`` their places
-    in the user's input, if some were dropped. ``device`` is where Dask's workers compute.
+    in the user's input, if some were dropped. Dask's workers compute on ``device``.
     """
 
     matrix: Any

@@ -35,7 +35,7 @@ class HeadPair:
         for block in blocks:
             single = block.dtype == (backend.xp if backend.owns(block) else np).float32
             rows = backend.asarray(block, own if single else "float64")
-            before, after = (_scores(rows, *each, backend) for each in maps)
+            before, after = (_scores(rows, coef, bias, backend) for coef, bias in maps)
             yield before, after
 
 

@@ -1,6 +1,6 @@
 """A few rows whose squared drift stands for the divergence of stored ones."""
 
-from functools import partial
+from functools import partial, reduce
 
 import numpy as np
 
@@ -24,7 +24,7 @@ def stand_ins(
     enough = max(MIN_ROWS, ROWS_PER_FEATURE * width)
     step = max(1, n_rows // enough) if link.needs_rows else 1
     read = partial(_gram, weights, link, stored.weights, step)
-    gram = step * stored.reduce(read, sum, backend, "summary")
+    gram = step * stored.reduce(read, partial(reduce, np.add), backend, "summary")
     if not np.isfinite(gram).all():
         raise ValueError(
             "A protected row contains NaN, infinity or a value too large to square. "
@@ -45,8 +45,7 @@ def _gram(
     xp, width = backend.xp, weights.shape[1]
     head, gram = backend.asarray(weights), backend.zeros()
     for rows, block in blocks:
-        if (first := -rows.start % step) >= block.shape[0]:
-            first = block.shape[0]
+        first = min(-rows.start % step, block.shape[0])
         X = backend.asarray(block[first::step, :])
         X = xp.concat([X, 1 + backend.zeros(X.shape[0], 1)], axis=1)
         shares = 1 + backend.zeros(X.shape[0])

@@ -35,6 +35,7 @@ from skboost._llboost.links.sigmoid import Sigmoid
 from skboost._llboost.links.softmax import Softmax
 from skboost._llboost.links.temperature import with_fitted_temperature
 from skboost._llboost.solvers.convex import descent, smooth
+from skboost._llboost.solvers.convex.folds import N_FOLDS
 from skboost._llboost.solvers.convex.least_squares import LeastSquares
 from skboost._llboost.solvers.convex.solver import solve_convex
 from skboost._llboost.solvers.problem import NewRows, Problem, ProtectedRows
@@ -241,7 +242,7 @@ def test_leaving_groups_out_matches_refitting(n_directions, sizes):
 def test_folds_match_refitting():
     rng = np.random.default_rng(0)
     X, y = rng.normal(size=(60, 8)), np.repeat([0, 1], 30)
-    folds = PredefinedSplit(np.arange(60) % smooth.N_FOLDS)
+    folds = PredefinedSplit(np.arange(60) % N_FOLDS)
     path = smooth.SmoothLoss(Problem(Sigmoid(), new_rows(X, y[None] == 1))).path()
     for step in list(path)[:4]:
         model = LogisticRegression(C=1 / step.penalty, fit_intercept=False, tol=1e-10)

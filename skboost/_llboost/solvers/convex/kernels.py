@@ -29,11 +29,13 @@ def sparse_kernel(
     """Return those that share an output, which with many outputs are few."""
     backend, xp = features.backend, features.backend.xp
     by_output, roots = sparse.csc_array(contrasts), xp.sqrt(diagonal)
+    # Flattening lays each row out in one piece, which makes taking rows fast.
+    matrix = xp.reshape(xp.reshape(features.matrix, (-1,)), features.matrix.shape)
     members = backend.asarray(by_output.indices, "int64")
     products, signs, places = [], [], []
     for start, stop in zip(by_output.indptr, by_output.indptr[1:], strict=False):
         if stop > start:
-            scaled = xp.take(features.matrix, members[start:stop], axis=0) * roots
+            scaled = xp.take(matrix, members[start:stop], axis=0) * roots
             products.append(xp.reshape(scaled @ scaled.T, (-1,)))
             rows, sign = by_output.indices[start:stop], by_output.data[start:stop]
             signs.append(np.outer(sign, sign).ravel())

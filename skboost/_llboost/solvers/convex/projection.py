@@ -23,7 +23,7 @@ from skboost._llboost.solvers.problem import FixedRows, ProtectedRows
 FIRST_BATCH = 128
 # Multipliers this many times the largest gap come from a conflict, and not from a step.
 CONFLICT = 1e7
-# With this many outputs and inequalities, the dual is sparse and too large to factorise.
+# With this many outputs and inequalities, the dual is sparse, and slow to factorise.
 MANY_OUTPUTS, MANY_INEQUALITIES = 16, 1000
 
 
@@ -89,8 +89,8 @@ class Projection:
     def _solve(self, point: Array, hessian: InverseHessian) -> Array:
         backend, held, features = self.backend, self._held, self._features
         assert held is not None
-        iterate = self._is_sparse(point) and len(held.rows) > MANY_INEQUALITIES
-        if iterate := iterate and not hessian.is_corrected:
+        many = len(held.rows) > MANY_INEQUALITIES
+        if iterate := many and self._is_sparse(point) and not hessian.is_corrected:
             kernel = sparse_kernel(features, hessian.diagonal, held.contrasts)
         else:
             kernel = dense_kernel(features, hessian.diagonal, held.contrasts)

@@ -12,7 +12,7 @@ from skboost._llboost.solvers.problem import FixedRows, ProtectedRows
 
 
 class Quadratic(Minimiser):
-    """Minimises ``energy * point**2 / 2 - pull * point``, in the metric's coordinates."""
+    """Minimises ``energy * point**2 / 2 - pull * point``, along the metric's axes."""
 
     accuracy = 1e-7
 

@@ -1,0 +1,132 @@
+"""Keeping every label with the defaults, where the protected rows are in a file.
+
+The floor is one float32 Gram matrix of those rows. The largest file takes 10.5 GB.
+Keep the machine otherwise idle (Linux).
+"""
+
+import argparse
+import tempfile
+import threading
+import time
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+import psutil
+from report import mean_and_spread, print_header, print_row
+from scale import alone
+from scale_steps import TEST, TRAIN, VALIDATION, Bench, Size, describe
+from sklearn.frozen import FrozenEstimator
+from sklearn.linear_model import LogisticRegression
+from synthetic import BATCH_SIZE, SyntheticFeatures
+
+from skboost import LLBoostClassifier
+
+SIZES = {
+    "tenth": Size(20_000, 8000, 1024, 500, None, 0.86),
+    "medium": Size(200_000, 8000, 1024, 500, None, 0.86),
+    "tenfold": Size(2_000_000, 8000, 1024, 500, None, 0.86),
+    "imagenet": Size(1_281_167, 50_000, 2048, 1000, None, 0.86),
+}
+
+
+def write_rows(size, path):
+    source = SyntheticFeatures(size.n_features, size.n_classes, size.accuracy)
+    with path.open("wb") as file:
+        for X, _ in source.batches(size.n_train, TRAIN):
+            X.tofile(file)
+
+
+@contextmanager
+def watching_memory():
+    """Yield a list of the resident bytes of this process, less the pages of files."""
+    process, readings, done = psutil.Process(), [], threading.Event()
+
+    def watch():
+        while not done.wait(0.02):
+            memory = process.memory_info()
+            readings.append(memory.rss - memory.shared)
+
+    threading.Thread(target=watch).start()
+    try:
+        yield readings
+    finally:
+        done.set()
+
+
+def boost(size, path, device, shifted):
+    """Return the cells of one row of the table."""
+    bench, floor = Bench(size, device), 0.0
+    rows = np.memmap(path, np.float32, "r", shape=(size.n_train, size.n_features))
+    blocks = np.array_split(rows, -(-len(rows) // BATCH_SIZE))
+    for block in blocks:
+        block = bench.xp.array(block)
+        start = bench.clock()
+        block.T @ block
+        floor += bench.clock() - start
+
+    new = bench.source.sample(size.n_val, VALIDATION, shifted)
+    model = LLBoostClassifier(bench.head, protect=rows, device=device)
+    with watching_memory() as readings:
+        start = bench.clock()
+        model.fit(*new)
+        seconds = bench.clock() - start
+    flips = sum(np.sum(model.predict(X) != bench.head.predict(X)) for X in blocks)
+    test = bench.source.sample(10_000, TEST, shifted)
+    return (
+        f"{seconds:.1f}",
+        f"{floor:.2f}",
+        f"{seconds / floor:.1f}",
+        f"{max(readings) / 1e9:.2f}",
+        flips,
+        f"{100 * bench.head.score(*test):.1f} to {100 * model.score(*test):.1f}",
+    )
+
+
+def beside_a_refit(seed):
+    """Yield for each model its accuracy on both domains, its flips and its time."""
+    source, seeds = SyntheticFeatures(256, 100, 0.86), 3 * seed + np.arange(3)
+    old, new = source.sample(20_000, seeds[0]), source.sample(2000, seeds[1], True)
+    tests = [source.sample(10_000, seeds[2], shifted) for shifted in (True, False)]
+    head = LogisticRegression(max_iter=1000)
+    for model, rows in (
+        (head, old),
+        (LLBoostClassifier(FrozenEstimator(head), protect=old[0]), new),
+        (
+            LogisticRegression(max_iter=1000),
+            map(np.concatenate, zip(old, new, strict=True)),
+        ),
+    ):
+        start = time.perf_counter()
+        model.fit(*rows)
+        seconds = time.perf_counter() - start
+        flips = np.sum(model.predict(old[0]) != head.predict(old[0]))
+        yield *(100 * model.score(*test) for test in tests), flips, seconds
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    parser.add_argument("--sizes", nargs="*", choices=SIZES, default=list(SIZES))
+    parser.add_argument("--refit", action="store_true", help="compare with a refit")
+    options = parser.parse_args()
+    print(f"Synthetic features, on {alone(describe, options.device)}.")
+    names = "seconds", "floor, s", "x floor", "peak, GB", "flips", "test, %"
+    print_header("size", "new rows", *names)
+    for size in map(SIZES.get, options.sizes):
+        with tempfile.TemporaryDirectory() as folder:
+            write_rows(size, path := Path(folder, "rows"))
+            for shifted in (False, True):
+                cells = alone(boost, size, path, options.device, shifted)
+                print_row(size, "shifted" if shifted else "alike", *cells)
+    if options.refit:
+        print_header("model", "shifted, %", "old domain, %", "flips", "seconds")
+        runs = np.array([list(beside_a_refit(seed)) for seed in range(3)])
+        for name, run in zip(
+            ("head", "LLBoost", "refit"), runs.transpose(1, 2, 0), strict=True
+        ):
+            print_row(name, *(mean_and_spread(values, ".1f") for values in run))
+
+
+if __name__ == "__main__":
+    main()
