@@ -2,7 +2,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 # The version that the project is developed on. The package itself takes a range.
 TORCH ?= torch==2.13.0
-CUDA ?= cuda12
+# Current torch needs CUDA 13. For 12, install a torch built for it in .venv-gpu first.
+CUDA ?= cuda13
 # The arrays of tests and examples are too small to gain from threads.
 SERIAL := OMP_NUM_THREADS=1
 # PYTEST_FLAGS=--cov adds coverage.
@@ -42,6 +43,7 @@ gpu:
 	.venv-gpu/bin/python -m pip install --quiet --editable ".[dev,$(CUDA)]"
 	.venv-gpu/bin/pytest -m gpu
 	.venv-gpu/bin/python benchmarks/scale.py --device cuda --quick
+	.venv-gpu/bin/python benchmarks/scale_labels.py --device cuda --sizes medium imagenet
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

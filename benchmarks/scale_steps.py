@@ -2,6 +2,7 @@
 
 import importlib
 import os
+import threading
 import time
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -54,6 +55,9 @@ class Bench:
         self.head = make_head(source.coef, source.intercept, range(size.n_classes))
         weights = np.column_stack([source.coef, source.intercept])
         self.scale = float(np.linalg.norm(weights) / np.sqrt(weights.shape[1]))
+        if self.on_gpu:
+            self.gpu_peak = 0
+            threading.Thread(target=self.watch_gpu, daemon=True).start()
 
     def clock(self):
         if self.on_gpu:
@@ -66,7 +70,14 @@ class Bench:
         host = 1024 * int(status.partition("VmHWM:")[2].split()[0])
         if not self.on_gpu:
             return [host]
-        return [host, self.xp.get_default_memory_pool().total_bytes()]
+        return [host, self.gpu_peak]
+
+    def watch_gpu(self):
+        """A fit gives its memory back, so the pool is read while it runs."""
+        pool = self.xp.get_default_memory_pool()
+        while True:
+            self.gpu_peak = max(self.gpu_peak, pool.total_bytes())
+            time.sleep(0.005)
 
     def booster(self, subspace, **parameters):
         return LLBoostClassifier(

@@ -207,8 +207,7 @@ def _protected(
     # Labels, KL and max_drift need the rows; a span or squared drift does not.
     exact = (getattr(booster, "preserve", None), booster.rank) == ("outputs", None)
     if booster.max_drift is not None or (is_classifier(booster) and not exact):
-        rows = reader.gather(batches, "protected", labelled=False)
-        return rows.features, rows.samples
+        return reader.store(batches, "protected")
     each = (reader.read(b, "protected") for b in reader.batches(batches, "protected"))
     features = (rows.features for rows in each)
     summary = FeatureSubspace.from_batches(features, device=booster.device)

@@ -15,7 +15,8 @@ from sklearn.utils.metaestimators import available_if
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from skboost._llboost import rounds, validation
-from skboost._llboost.arrays.backend import HostArray, gpu_holding, to_host
+from skboost._llboost.arrays.backend import HostArray, to_host
+from skboost._llboost.arrays.devices import gpu_holding
 from skboost._llboost.arrays.rows import FEATURE_FORMAT, is_mapped
 from skboost._llboost.arrays.stored import is_unread, rows_to_sample, with_known_length
 from skboost._llboost.feature_subspace import FeatureSubspace

@@ -5,11 +5,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from skboost._llboost.arrays.backend import (
-    Backend,
-    choose_device,
-    open_backend,
-)
+from skboost._llboost.arrays.backend import Backend
+from skboost._llboost.arrays.devices import choose_device, open_backend
 from skboost._llboost.arrays.units import choose_units
 from skboost._llboost.check import Checked, check_step
 from skboost._llboost.guarantee import Guarantee, choose_guarantee
@@ -44,42 +41,46 @@ def boost(head: Head, settings: Settings) -> Outcome:
     device = choose_device(settings.device, settings.data_gpu, job.flops)
     with open_backend(device, settings.seed) as backend:
         job.check_fits(backend)
+        return _boost_on(head, settings, backend)
 
-        # Rows are picked for must_fix because they are wrong, so they are no evidence.
-        fair = ~head.new.sample.marks("must_fix")
-        new = DistinctRows.of(head, head.new.where(fair) if fair.any() else head.new)
-        link = head.link(new.scores, new.y, new.weights)
-        _check_solver_serves(head, link, settings)
-        new, scorer, judge = _scorers(head, new, link, settings, backend)
 
-        guarantee = _guarantee(head, new, settings, backend)
+def _boost_on(head: Head, settings: Settings, backend: Backend) -> Outcome:
+    # Rows are picked for must_fix because they are wrong, so they are no evidence.
+    fair = ~head.new.sample.marks("must_fix")
+    new = DistinctRows.of(head, head.new.where(fair) if fair.any() else head.new)
+    link = head.link(new.scores, new.y, new.weights)
+    _check_solver_serves(head, link, settings)
+    new, scorer, judge = _scorers(head, new, link, settings, backend)
+
+    guarantee = _guarantee(head, new, settings, backend)
+    posed = pose(head, new, link, guarantee, settings, backend)
+    if (
+        posed.coordinates.size == 0
+        and settings.preserve == "auto"
+        and settings.rank is None
+    ):
+        guarantee = guarantee.labels_instead(head, backend)
         posed = pose(head, new, link, guarantee, settings, backend)
-        if (
-            posed.coordinates.size == 0
-            and settings.preserve == "auto"
-            and settings.rank is None
-        ):
-            guarantee = guarantee.labels_instead(head, backend)
-            posed = pose(head, new, link, guarantee, settings, backend)
 
-        status, found = _learn(head, posed, scorer, judge, settings, bool(fair.any()))
-        steps = Steps(head, posed, guarantee, settings, found)
-        if fair.any() and not fair.all():
-            whole = DistinctRows.of(head, head.new)
-            scorer = _scorers(head, whole, link, settings, backend)[1]
+    status, found = _learn(head, posed, scorer, judge, settings, bool(fair.any()))
+    steps = Steps(head, posed, guarantee, settings, found)
+    if fair.any() and not fair.all():
+        whole = DistinctRows.of(head, head.new)
+        scorer = _scorers(head, whole, link, settings, backend)[1]
 
-        first = steps.found.perturbation
-        checked = check_step(head, posed, guarantee, first, judge, steps.mend)
-        step, found = checked.perturbation, steps.found
-        if step is not None:
-            status = "boosted"
-        elif first is not None:
-            status = "rounding" if checked.rejected else "no_gain"
-        scores = (
-            scorer.baseline,
-            scorer.baseline if step is None else scorer.of_model(step),
-        )
-        return Outcome(status, checked, found, guarantee, link, backend.name, *scores)
+    first = steps.found.perturbation
+    checked = check_step(head, posed, guarantee, first, judge, steps.mend)
+    # What is left on a GPU could not be given back.
+    step, found = checked.perturbation, replace(steps.found, point=None, constrain=None)
+    if step is not None:
+        status = "boosted"
+    elif first is not None:
+        status = "rounding" if checked.rejected else "no_gain"
+    scores = (
+        scorer.baseline,
+        scorer.baseline if step is None else scorer.of_model(step),
+    )
+    return Outcome(status, checked, found, guarantee, link, backend.name, *scores)
 
 
 def _scorers(

@@ -7,12 +7,10 @@ from typing import Any, Self
 
 import array_api_compat
 
-from skboost._llboost.arrays.backend import (
-    Backend,
-    HostArray,
+from skboost._llboost.arrays.backend import Backend, HostArray, cpu_backend
+from skboost._llboost.arrays.devices import (
     check_device,
     choose_device,
-    cpu_backend,
     gpu_holding,
     open_backend,
 )
@@ -190,9 +188,8 @@ class FeatureSubspace:
         if (first := next(named, None)) is None:
             raise ValueError(_NO_ROWS)
         names: list[tuple[str, ...]] = []
-        with open_backend(
-            choose_device(device, gpu_holding(first[1]), 0), 0
-        ) as backend:
+        device = choose_device(device, gpu_holding(first[1]), 0)
+        with open_backend(device, 0) as backend:
             parts = _consistent_blocks(chain([first], named), names, backend)
             return cls(combine(parts, backend), *names)
 

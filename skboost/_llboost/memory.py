@@ -102,8 +102,8 @@ class Job:
         if self.n_constrained > self.n_new:
             remedy = (
                 f"Most of that is for constraining {self.n_constrained:,} protected "
-                "rows. Use a frozen head with protect=FeatureSubspace.from_array(rows) "
-                "and a rank, which keeps outputs and not labels, or protect fewer rows."
+                "rows. Protect fewer, or give dense rows to the convex solver, which "
+                "reads them in blocks."
             )
         else:
             remedy = (

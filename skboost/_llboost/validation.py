@@ -9,7 +9,8 @@ import numpy as np
 from sklearn.utils import check_array
 from sklearn.utils.validation import check_is_fitted
 
-from skboost._llboost.arrays.backend import HostArray, check_device, to_host
+from skboost._llboost.arrays.backend import HostArray, to_host
+from skboost._llboost.arrays.devices import check_device
 from skboost._llboost.feature_subspace import FeatureSubspace
 from skboost._llboost.heads import wrappers
 from skboost._llboost.heads.networks import is_network, is_skorch

@@ -1,5 +1,6 @@
 """Small problems with more features than protected rows, and helpers to boost them."""
 
+import tracemalloc
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -7,7 +8,7 @@ from sklearn.base import is_classifier
 from sklearn.frozen import FrozenEstimator
 from sklearn.linear_model import LogisticRegression, Ridge
 
-from skboost import LLBoostClassifier, LLBoostRegressor
+from skboost import LLBoostClassifier, LLBoostRegressor, make_head
 
 KINDS = ["regression", "multi-output", "binary", "multiclass"]
 SOLVERS = ["convex", "random"]
@@ -121,3 +122,33 @@ def awkward_rows(rng, shape, n_rows, n_features):
         case "indicators":
             return (X > 0.8) * 1.0
     return X
+
+
+def peak_of(function, *arguments):
+    tracemalloc.start()
+    try:
+        function(*arguments)
+        return tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+
+
+def mapped(folder, X):
+    path = folder / f"{len(list(folder.iterdir()))}.npy"
+    np.save(path, X)
+    return np.load(path, mmap_mode="r")
+
+
+def drifted_classes(n_classes, n_rows, n_new=400, dtype=np.float32):
+    """Return a head, its rows, and new and test rows where the last features tell."""
+    rng = np.random.default_rng(0)
+    old, new = rng.normal(size=(2, n_classes, 20))
+    old[:, 10:], new[:, :10] = 0, 0.3 * old[:, :10]
+
+    def draw(means, n, noise):
+        y = rng.integers(n_classes, size=n)
+        return (means[y] + noise * rng.normal(size=(n, 20))).astype(dtype), y
+
+    head = make_head(old.astype(dtype), classes=np.arange(n_classes))
+    rows = draw(old, n_rows, np.repeat([1, 0.02], 10))[0]
+    return head, rows, draw(new, n_new, 1), draw(new, 2000, 1)

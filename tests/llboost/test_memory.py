@@ -1,34 +1,18 @@
 """Large jobs: files read in blocks, many classes, and jobs that cannot fit."""
 
 import re
-import tracemalloc
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
-from problems import SOLVERS, boost, booster_for, fit_head, make_data
+from problems import SOLVERS, boost, booster_for, fit_head, make_data, mapped, peak_of
 from scipy import sparse
 from sklearn.frozen import FrozenEstimator
 
 from skboost import FeatureSubspace, LLBoostClassifier, LLBoostRegressor, make_head
 from skboost._llboost.arrays import backend
 from skboost._llboost.subspace import sources
-
-
-def peak_of(function, *arguments):
-    tracemalloc.start()
-    try:
-        function(*arguments)
-        return tracemalloc.get_traced_memory()[1]
-    finally:
-        tracemalloc.stop()
-
-
-def mapped(folder, X):
-    path = folder / f"{len(list(folder.iterdir()))}.npy"
-    np.save(path, X)
-    return np.load(path, mmap_mode="r")
 
 
 @pytest.fixture
@@ -154,10 +138,8 @@ def test_a_job_that_cannot_fit_is_refused_before_its_rows_are_read(
     rows = np.memmap(tmp_path / "holes", np.float32, "w+", shape=shape)
     rows[1] = np.nan  # a pass over the rows would stop here
     head, X, y = many_classes(1000, 3000, 256)
-    with pytest.raises(
-        MemoryError, match=r"1,281,167 protected.*FeatureSubspace"
-    ) as error:
-        LLBoostClassifier(head, protect=rows).fit(X, y)
+    with pytest.raises(MemoryError, match=r"1,281,167 protected.*convex") as error:
+        LLBoostClassifier(head, protect=rows, solver="random").fit(X, y)
     size = re.search(r"about ([\d.]+) GB, and 'cpu' has 24.0 GB", str(error.value))
     assert 50 < float(size[1]) < 500
 
@@ -181,8 +163,9 @@ def test_tall_rows_of_low_rank_are_not_taken_for_a_job_that_keeps_labels(monkeyp
     set_memory(monkeypatch, 1.5e8)
     model = LLBoostClassifier(head, protect=rows, gamma=1.0, scoring="neg_log_loss")
     assert (model.fit(X, y).status_, model.preserve_) == ("boosted", "outputs")
-    with pytest.raises(MemoryError):
-        model.set_params(protect=rows + rng.normal(size=rows.shape)).fit(X, y)
+    model.set_params(protect=rows + rng.normal(size=rows.shape))
+    assert peak_of(model.fit, X, y) < 1.5e8
+    assert (model.status_, model.preserve_) == ("boosted", "labels")
 
 
 @pytest.mark.parametrize(("limit", "expected"), [("max\n", 24e9), ("2000000\n", 2e6)])

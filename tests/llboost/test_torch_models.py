@@ -8,11 +8,13 @@ import pytest
 import torch
 import transformers
 from numpy.testing import assert_allclose
+from problems import drifted_classes
 from sklearn.base import is_classifier
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from skboost import LLBoostClassifier, LLBoostRegressor
+from skboost._llboost.torch_models import reading
 from skboost.exceptions import ConflictError
 from skboost.nn import boost_model, extract_features
 
@@ -285,3 +287,19 @@ def test_a_margin_lets_fixes_survive_int8():
         lost.append(1 - accuracy(in_int8(boosted)(new[0]), new[1]))
     assert lost[0] > 0.1
     assert lost[1] == 0
+
+
+def test_features_that_do_not_fit_go_to_a_file(monkeypatch):
+    head, old, new, _ = drifted_classes(5, 4000)
+    model = nn.Linear(20, 5)
+    model.weight.data, model.bias.data = (
+        torch.tensor(head.estimator.coef_),
+        torch.zeros(5),
+    )
+    expected, _ = boost_model(model, (old, None), new)
+    monkeypatch.setattr(reading, "MEMORY_SHARE", 1e-9)
+    features, _ = reading.Reader(model, None).store([torch.tensor(old)], "protected")
+    assert isinstance(features, np.memmap)
+    boosted, booster = boost_model(model, (old, None), new)
+    assert (booster.status_, booster.n_flips_) == ("boosted", 0)
+    torch.testing.assert_close(boosted.weight, expected.weight, atol=1e-2, rtol=0)

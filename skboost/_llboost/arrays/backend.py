@@ -1,9 +1,7 @@
 """Where the numerics run: an array namespace, its device and its random numbers."""
 
 import math
-import re
 from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -18,8 +16,6 @@ HostArray: TypeAlias = NDArray[Any]
 
 # Arrays that grow with the data are cut into blocks of about this many entries.
 BLOCK_ENTRIES = 2**21
-# A second or so of work on a CPU. Less than this cannot repay starting CUDA.
-GPU_WORTHY_FLOPS = 1e11
 # Where a Linux container finds its limit of memory, under either version of cgroups.
 MEMORY_LIMITS = (
     Path("/sys/fs/cgroup/memory.max"),
@@ -62,7 +58,7 @@ def block_slices(n_items: int, entries_per_item: int) -> Iterator[slice]:
 class Backend:
     """An array namespace on one device, with a generator that draws there.
 
-    ``memory`` is all that the device has, in bytes.
+    ``memory`` is in bytes: all that the host has, or what is free on a GPU.
     """
 
     name: str
@@ -82,7 +78,7 @@ class Backend:
         if n_bytes > self.memory:
             raise MemoryError(
                 f"{what} would need about {n_bytes / 1e9:,.1f} GB, and {self.name!r} "
-                f"has {self.memory / 1e9:,.1f} GB in all. {remedy}"
+                f"has {self.memory / 1e9:,.1f} GB for it. {remedy}"
             )
 
     def fetch(self, matrix: Any) -> Any:
@@ -163,66 +159,3 @@ def cpu_backend(seed: int) -> Backend:
         [psutil.virtual_memory().total, *map(int, filter(str.isdigit, limits))]
     )
     return Backend("cpu", np, "cpu", HostGenerator(np.random.SFC64(seed)), memory)
-
-
-def check_device(device: Any, *, available: bool = True) -> None:
-    """Raise unless ``device`` is well formed and, if asked, usable in this process."""
-    if not isinstance(device, str) or not re.fullmatch(r"auto|cpu|cuda(:\d+)?", device):
-        raise ValueError(
-            f"device must be 'auto', 'cpu', 'cuda' or 'cuda:N', got {device!r}."
-        )
-    wanted = available and device.startswith("cuda")
-    if wanted and (obstacle := _gpu_obstacle(_gpu_index(device))):
-        raise RuntimeError(f"device={device!r} {obstacle}, or use device='cpu'.")
-
-
-def choose_device(device: str, data_gpu: int | None, flops: float) -> str:
-    """Resolve "auto", given the GPU that holds the input and the size of the job."""
-    if device != "auto":
-        return device if device == "cpu" else f"cuda:{_gpu_index(device)}"
-    index = data_gpu or 0
-    wanted = data_gpu is not None or flops >= GPU_WORTHY_FLOPS
-    return f"cuda:{index}" if wanted and not _gpu_obstacle(index) else "cpu"
-
-
-def gpu_holding(*inputs: Any) -> int | None:
-    """Return the index of the first GPU that holds one of ``inputs``."""
-    for data in filter(on_gpu, inputs):
-        cupy = array_api_compat.is_cupy_array(data)
-        return data.device.id if cupy else data.device.index
-    return None
-
-
-@contextmanager
-def open_backend(device: str, seed: int) -> Iterator[Backend]:
-    """Yield the backend of "cpu" or "cuda:N"; that GPU is current meanwhile."""
-    if device == "cpu":
-        yield cpu_backend(seed)
-        return
-    import cupy
-
-    with cupy.cuda.Device(_gpu_index(device)) as gpu:
-        xp = array_api_compat.array_namespace(cupy.empty(0))
-        yield Backend(device, xp, gpu, cupy.random.default_rng(seed), gpu.mem_info[1])
-
-
-def _gpu_index(device: str) -> int:
-    return int(device.partition(":")[2] or 0)
-
-
-def _gpu_obstacle(index: int) -> str | None:
-    """Say why GPU ``index`` cannot be used, with the remedy; None if it can."""
-    try:
-        import cupy
-    except ImportError:
-        return (
-            "needs CuPy. Install the 'cuda12' or 'cuda13' extra "
-            '(pip install ".[cuda12]" in a clone of skboost)'
-        )
-    try:
-        count = cupy.cuda.runtime.getDeviceCount()
-    except cupy.cuda.runtime.CUDARuntimeError as error:
-        return f"needs a GPU, but CUDA reports: {error}. Check the driver"
-    if index >= count:
-        return f"is not among the {count} GPUs that CUDA sees. Choose one of them"
-    return None

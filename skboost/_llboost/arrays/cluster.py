@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from skboost._llboost.arrays.backend import (
-    Backend,
+from skboost._llboost.arrays.backend import Backend
+from skboost._llboost.arrays.devices import (
     check_device,
     choose_device,
     gpu_holding,

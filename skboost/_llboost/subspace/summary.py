@@ -9,7 +9,7 @@ import numpy as np
 from scipy import sparse
 from scipy.linalg.lapack import dtpqrt
 
-from skboost._llboost.arrays.backend import Backend, HostArray
+from skboost._llboost.arrays.backend import Array, Backend, HostArray
 from skboost._llboost.arrays.rows import Rows, count_entries, precision_of, stack_rows
 
 # Smaller blocks gain too little from float32 products to give up digits for them.
@@ -92,7 +92,7 @@ class _Moments:
 
     def __init__(self, n_features: int, backend: Backend) -> None:
         self.backend = backend
-        self.gram = np.zeros((n_features + 1, n_features + 1))
+        self.gram = backend.zeros(n_features + 1, n_features + 1)
         self.triangle: HostArray | None = None
         # For each precision, the column energies up to which the floor surely holds.
         self.limits = dict.fromkeys(FLOORS, np.zeros(n_features + 1))
@@ -114,27 +114,29 @@ class _Moments:
 
     def factor(self) -> HostArray:
         """Return F, no taller than wide, such that ``F.T @ F`` is the Gram matrix."""
+        gram = self.backend.to_host(self.gram)
         if self.triangle is None:
-            return _square_root(self.gram)
-        if self.gram.any():
-            self._update_triangle(_square_root(self.gram))
+            return _square_root(gram)
+        if gram.any():
+            self._update_triangle(_square_root(gram))
         return self.triangle
 
-    def _total(self, rows: Any, weights: HostArray, dtype: str) -> HostArray:
+    def _total(self, rows: Any, weights: HostArray, dtype: str) -> Array:
         """Return the Gram matrix with the rows added, by products in ``dtype``."""
-        backend, xp, total = self.backend, self.backend.xp, self.gram.copy()
+        backend, xp = self.backend, self.backend.xp
         if sparse.issparse(rows):
-            rows = Rows(rows, backend, True, np.sqrt(weights)).host()
-            return total + (rows.T @ rows).toarray()
+            return self.gram + Rows(rows, backend, True, np.sqrt(weights)).gram()
         scaled = weighted = backend.asarray(rows, dtype)
         if (weights != 1).any():
             scale = backend.asarray(np.sqrt(weights)[:, None], dtype)
             scaled = scaled * scale
             weighted = scaled * scale
-        sums = backend.to_host(xp.sum(weighted, axis=0, dtype=xp.float64))
-        total[:-1, :-1] += backend.to_host(scaled.T @ scaled)
+        sums = xp.sum(weighted, axis=0, dtype=xp.float64)
+        total = xp.asarray(self.gram, copy=True)
+        total[:-1, :-1] += scaled.T @ scaled
         total[-1, :-1] += sums
-        total[:, -1] += np.r_[sums, weights.sum()]
+        total[:-1, -1] += sums
+        total[-1, -1] += float(weights.sum())
         return total
 
     def _try(self, rows: Any, weights: HostArray, dtype: str) -> bool:
@@ -143,11 +145,13 @@ class _Moments:
             return False
         with np.errstate(over="ignore", invalid="ignore"):
             total = self._total(rows, weights, dtype)
-        energies, kind = total.diagonal(), np.finfo(dtype)
+        backend, kind = self.backend, np.finfo(dtype)
+        energies = backend.to_host(backend.xp.linalg.diagonal(total))
         # Within the limits nothing needs checking: more rows only raise eigenvalues.
         if not (energies <= self.limits[dtype]).all():
             in_range = kind.tiny / kind.eps**2 < energies[:-1].max() < kind.max / GROWTH
-            if not (in_range and _lies_above(_correlations(total)[0], FLOORS[dtype])):
+            gram = backend.to_host(total)
+            if not (in_range and _lies_above(_correlations(gram)[0], FLOORS[dtype])):
                 self.next_try[dtype] = GROWTH * self.n_rows
                 return False
             self.limits[dtype] = GROWTH * energies
@@ -157,7 +161,7 @@ class _Moments:
     def _update_triangle(self, block: HostArray) -> None:
         if self.triangle is None:
             self.triangle = np.zeros(self.gram.shape, order="F")
-        panel = min(64, len(self.gram))
+        panel = min(64, len(self.triangle))
         self.triangle = dtpqrt(0, panel, self.triangle, block, overwrite_a=True)[0]
 
 

@@ -3,18 +3,21 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
+from tempfile import SpooledTemporaryFile
 from typing import Any
 
 import numpy as np
 from torch import nn
 from tqdm.auto import tqdm
 
-from skboost._llboost.arrays.backend import HostArray, to_host
+from skboost._llboost.arrays.backend import HostArray, cpu_backend, to_host
 from skboost._llboost.heads.last_layer import LastLayer, find_last_layer
 from skboost._llboost.torch_models.batches import Batch, Unpacker
 
 # The label of a token that has none, in torch and in Hugging Face's libraries.
 NO_LABEL = -100
+# Protected features that take more than this share of the memory go to a file.
+MEMORY_SHARE = 1 / 16
 
 
 @dataclass(frozen=True)
@@ -66,14 +69,10 @@ class Reader:
             raise ValueError(f"The {purpose} data gives NaN or infinite features.")
         return LayerRows(features, scores, labels, samples, n_samples)
 
-    def gather(
-        self, data: Iterable[Any], purpose: str, *, labelled: bool = True
-    ) -> LayerRows:
+    def gather(self, data: Iterable[Any], purpose: str) -> LayerRows:
         """Read all batches, and join their rows."""
-        parts = [
-            self.read(b, purpose, labelled=labelled)
-            for b in self.batches(data, purpose)
-        ]
+        batches = self.batches(data, purpose)
+        parts = [self.read(batch, purpose, labelled=True) for batch in batches]
         starts = np.cumsum([0, *(part.n_samples for part in parts)])
         labels = [part.labels for part in parts if part.labels is not None]
         return LayerRows(
@@ -85,6 +84,26 @@ class Reader:
             ),
             int(starts[-1]),
         )
+
+    def store(self, data: Iterable[Any], purpose: str) -> tuple[HostArray, HostArray]:
+        """Return all features, in a temporary file if many, and the sample of each."""
+        limit, samples, n_samples = int(MEMORY_SHARE * cpu_backend(0).memory), [], 0
+        with SpooledTemporaryFile(limit) as file:
+            for batch in self.batches(data, purpose):
+                rows = self.read(batch, purpose)
+                file.write(rows.features.tobytes())
+                samples.append(n_samples + rows.samples)
+                n_samples += rows.n_samples
+            dtype, width = rows.features.dtype, rows.features.shape[1]
+            large = file.tell() > limit
+            file.seek(0)
+            # The map outlives the file's name and handle, and frees the disk with it.
+            flat = (
+                np.memmap(file, dtype, "r")
+                if large
+                else np.frombuffer(file.read(), dtype)
+            )
+        return flat.reshape(-1, width), np.concatenate(samples)
 
     def _has_label(self, labels: HostArray, shape: tuple[int, ...]) -> HostArray:
         if labels.shape[: len(shape)] != shape:

@@ -2,8 +2,6 @@
 
 import pickle
 import sys
-from contextlib import nullcontext
-from types import SimpleNamespace
 
 import array_api_strict
 import numpy as np
@@ -21,25 +19,13 @@ from problems import (
 )
 from scipy import sparse, stats
 from sklearn.frozen import FrozenEstimator
+from strict import open_strict
 
 from skboost import FeatureSubspace
 from skboost._llboost import boosting, coordinates, feature_subspace
-from skboost._llboost.arrays import backend, features
+from skboost._llboost.arrays import backend, devices, features
 from skboost._llboost.solvers.random import flips
 from skboost._llboost.subspace import directions, summary
-
-
-class StrictBackend(backend.Backend):
-    """Arrays on device1 refuse to mix with host arrays, or to become them."""
-
-    def to_host(self, array):
-        assert array.device == self.device
-        return np.from_dlpack(array.to_device(array_api_strict.Device("CPU_DEVICE")))
-
-
-def open_strict(_, seed):
-    place, rng = array_api_strict.Device("device1"), backend.cpu_backend(seed).rng
-    return nullcontext(StrictBackend("device1", array_api_strict, place, rng, 2**40))
 
 
 def custom(model, X, y):
@@ -173,52 +159,10 @@ def test_large_jobs_on_the_strict_device_match_numpy(kind, solver, monkeypatch):
     assert_allclose(model.perturbation_, expected, rtol=1e-4, atol=1e-6)
 
 
-def fake_cupy(count):
-    def get_count():
-        if count is None:
-            raise OSError("no driver")
-        return count
-
-    runtime = SimpleNamespace(getDeviceCount=get_count, CUDARuntimeError=OSError)
-    return SimpleNamespace(
-        cuda=SimpleNamespace(runtime=runtime), ndarray=type("A", (), {})
-    )
-
-
-@pytest.mark.parametrize(
-    ("cupy", "name", "message"),
-    [
-        (None, "cuda", "'cuda12' or 'cuda13' extra"),
-        (fake_cupy(None), "cuda", "no driver"),
-        (fake_cupy(1), "cuda:1", "not among the 1 GPUs"),
-    ],
-)
-def test_a_missing_gpu_is_an_error(cupy, name, message, monkeypatch):
-    monkeypatch.setitem(sys.modules, "cupy", cupy)
-    with pytest.raises(RuntimeError, match=message):
-        fit_case("regression", "wide", None, 1.0, device=name)
-
-
-@pytest.mark.parametrize(
-    ("n_gpus", "name", "data_gpu", "flops", "expected"),
-    [
-        (2, "auto", None, 1e6, "cpu"),
-        (2, "auto", None, 1e13, "cuda:0"),
-        (2, "auto", 1, 1e6, "cuda:1"),
-        (None, "auto", None, 1e13, "cpu"),
-        (2, "cpu", 1, 1e13, "cpu"),
-        (2, "cuda", None, 1e6, "cuda:0"),
-    ],
-)
-def test_the_choice_of_device(n_gpus, name, data_gpu, flops, expected, monkeypatch):
-    monkeypatch.setitem(sys.modules, "cupy", fake_cupy(n_gpus))
-    assert backend.choose_device(name, data_gpu, flops) == expected
-
-
 @pytest.fixture
 def cupy():
     try:
-        backend.check_device("cuda")
+        devices.check_device("cuda")
     except RuntimeError as error:
         pytest.skip(str(error))
     return sys.modules["cupy"]

@@ -11,9 +11,16 @@ import numpy as np
 import pytest
 from distributed import Client, LocalCluster
 from numpy.testing import assert_allclose, assert_array_equal
+from problems import drifted_classes, peak_of
 from sklearn.model_selection import GridSearchCV, KFold
 
-from skboost import FeatureSubspace, LLBoostRegressor, StarEnsembleRegressor, make_head
+from skboost import (
+    FeatureSubspace,
+    LLBoostClassifier,
+    LLBoostRegressor,
+    StarEnsembleRegressor,
+    make_head,
+)
 from skboost.datasets import make_gaussian_regression
 
 DATA = make_gaussian_regression(n_train=30, n_features=60, random_state=0)
@@ -146,3 +153,19 @@ def test_independent_members_outlive_a_worker(tmp_path):
         star.set_params(n_jobs=-1).fit(DATA.X_val, DATA.y_val)
     assert crash.happened
     assert_array_equal(star.predict(DATA.X_test), expected)
+
+
+def test_labels_are_kept_by_passes_on_the_workers(client, tmp_path):
+    client.wait_for_workers(2)
+    head, old, new, test = drifted_classes(5, 4000)
+    LLBoostClassifier(head, protect=da.from_array(old)).fit(*new)  # imports
+    noise = da.random.default_rng(0).normal(size=(600_000, 20), chunks=(40_000, 20))
+    rows, crash = noise * np.repeat([1, 0.02], 10), Crash(tmp_path)
+    fragile = rows.map_blocks(partial(pass_rows, crash), meta=np.empty((0, 0)))
+    model = LLBoostClassifier(head, protect=fragile)
+
+    assert peak_of(model.fit, *new) < rows.nbytes / 5
+
+    assert crash.happened
+    assert model.score(*test) > head.score(*test)
+    assert_array_equal(model.predict(rows := rows.compute()), head.predict(rows))

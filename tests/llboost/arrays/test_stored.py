@@ -1,0 +1,177 @@
+"""Protected rows that are read in passes: from a file, a Dask array or a device."""
+
+from collections import Counter
+
+import array_api_strict
+import dask.array as da
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+from problems import drifted_classes, mapped, peak_of
+from sklearn.base import clone
+from strict import DEVICE, open_strict
+
+from skboost import FeatureSubspace, LLBoostClassifier, LLBoostRegressor, make_head
+from skboost._llboost import boosting, feature_subspace
+from skboost._llboost.arrays import backend, stored
+from skboost._llboost.solvers.convex import folds, projection
+from skboost._llboost.subspace import sources
+from skboost.exceptions import ConflictError
+
+
+@pytest.fixture(autouse=True)
+def _small_blocks(monkeypatch):
+    for module in (backend, sources, stored):
+        monkeypatch.setattr(module, "BLOCK_ENTRIES", 2**14)
+
+
+@pytest.fixture(params=["file", "dask", "device"])
+def store(request, tmp_path, monkeypatch):
+    if request.param == "device":
+        monkeypatch.setattr(boosting, "open_backend", open_strict)
+    return {
+        "file": lambda X: mapped(tmp_path, X),
+        "dask": lambda X: da.from_array(X, chunks=(1100, 7)),
+        "device": lambda X: array_api_strict.asarray(X, device=DEVICE),
+    }[request.param]
+
+
+def test_labels_stay_and_the_gain_is_that_of_rows_in_memory(store):
+    head, old, new, test = drifted_classes(5, 4000)
+    held = LLBoostClassifier(head, protect=old).fit(*new)
+    model = LLBoostClassifier(head, protect=store(old)).fit(*new)
+
+    assert_array_equal(model.predict(old), head.predict(old))
+    drift = np.abs(model.decision_function(old) - head.decision_function(old)).max()
+    assert model.train_drift_ == pytest.approx(drift, rel=1e-4)
+    assert held.score(*test) > head.score(*test) + 0.1
+    assert model.score(*test) == pytest.approx(held.score(*test), abs=0.02)
+
+
+@pytest.mark.parametrize("gamma", [0.3, 100.0])
+def test_a_regressors_optimum_does_not_depend_on_where_the_rows_are(gamma, store):
+    _, old, (X, _), _ = drifted_classes(5, 4000, dtype=float)
+    head, y = make_head(np.zeros(20), 0.0), X[:, 0] + X[:, -1]
+    model = LLBoostRegressor(head, gamma=gamma, max_drift=0.2)
+    expected = model.set_params(protect=old).fit(X, y).perturbation_
+    model.set_params(protect=store(old)).fit(X, y)
+    assert 0.199 < np.abs(model.predict(old)).max() <= 0.2
+    assert_allclose(model.perturbation_, expected, atol=1e-5)
+
+
+def test_rows_are_fixed_within_max_drift(store):
+    head, old, (X, y), _ = drifted_classes(5, 4000)
+    wrong = np.flatnonzero(head.predict(X) != y)[:3]
+    model = LLBoostClassifier(head, protect=store(old), max_drift=2.0)
+    model.fit(X, y, must_fix=np.isin(np.arange(len(y)), wrong))
+    assert_array_equal(model.predict(X[wrong]), y[wrong])
+    assert_array_equal(model.predict(old), head.predict(old))
+    assert np.abs(model.decision_function(old) - head.decision_function(old)).max() <= 2
+
+
+def test_a_clash_names_the_stored_row(store):
+    head, old, _, _ = drifted_classes(5, 4000)
+    X = old[[3210]]
+    with pytest.raises(ConflictError) as error:
+        LLBoostClassifier(head, protect=store(old)).fit(
+            X, (head.predict(X) + 1) % 5, must_fix=True
+        )
+    assert list(error.value.rows) == [0]
+    assert 3210 in error.value.protected_rows
+
+
+@pytest.mark.parametrize("value", [np.nan, np.inf])
+@pytest.mark.parametrize("row", [1, 2, 3999])
+def test_a_row_that_is_not_finite_is_found(value, row, store):
+    head, old, new, _ = drifted_classes(5, 4000)
+    old[row, 3] = value
+    with pytest.raises(ValueError, match=r"NaN|infinity"):
+        LLBoostClassifier(head, protect=store(old)).fit(*new)
+
+
+def test_a_rare_direction_that_the_sample_misses_is_protected(store):
+    head, old, new, _ = drifted_classes(5, 4000)
+    unseen = np.setdiff1d(np.arange(4000), stored.rows_to_sample(store(old), 5))[:5]
+    old[:, -1], old[unseen] = 0, new[0][:5]
+    model = LLBoostClassifier(head, protect=store(old)).fit(*new)
+    assert model.status_ == "boosted"
+    assert_array_equal(model.predict(old), head.predict(old))
+
+
+def test_memory_hardly_grows_with_the_rows(tmp_path, monkeypatch):
+    monkeypatch.setattr(projection, "MANY_INEQUALITIES", 50)
+    monkeypatch.setattr(folds, "MANY_SCORES", 1)
+    monkeypatch.setattr(folds, "MANY_GROUPS", 100)
+    head, old, new, test = drifted_classes(100, 60_000, n_new=1500)
+    model = LLBoostClassifier(head, protect=mapped(tmp_path, old))
+    assert peak_of(model.fit, *new) < 8 * 100 * 60_000 / 2
+    assert_array_equal(model.predict(old), head.predict(old))
+    assert model.score(*test) > head.score(*test) + 0.05
+
+
+def test_a_bar_shows_each_pass_and_a_clone_shares_the_file(tmp_path, capsys):
+    head, old, new, _ = drifted_classes(5, 4000)
+    model = LLBoostClassifier(head, protect=mapped(tmp_path, old), verbose=1)
+    assert clone(model).fit(*new).protect is model.protect
+    shown = capsys.readouterr().err
+    assert "summary: 100%" in shown
+    assert "check: 100%" in shown
+
+
+@pytest.fixture
+def traffic(monkeypatch):
+    """Count at the device itself, so that no transfer can go round the count."""
+    counts, kind = Counter(), type(array_api_strict.asarray(0))
+
+    def count(owner, name, tally):
+        original = getattr(owner, name)
+
+        def counted(data, *arguments, **options):
+            counts.update(tally(data))
+            return original(data, *arguments, **options)
+
+        monkeypatch.setattr(owner, name, counted)
+
+    for name in ("__dlpack__", "__float__", "__int__", "__bool__", "__index__"):
+        count(kind, name, lambda array: {"waits": 1, "down": array.size})
+    count(
+        array_api_strict,
+        "asarray",
+        lambda data: {"up": 0 if isinstance(data, kind) else np.size(data)},
+    )
+    count(stored.Stored, "reduce", lambda _: {"passes": 1})
+    for module in (boosting, feature_subspace):
+        monkeypatch.setattr(module, "open_backend", open_strict)
+    return counts
+
+
+def traffic_of(counts, n_classes, n_rows, on_device=False):
+    head, old, new, _ = drifted_classes(n_classes, n_rows, n_new=200)
+    old = array_api_strict.asarray(old, device=DEVICE) if on_device else old
+    counts.clear()
+    assert LLBoostClassifier(head, protect=old).fit(*new).status_ == "boosted"
+    return counts.copy()
+
+
+def test_rows_go_up_once_a_pass_and_never_come_down(traffic, monkeypatch):
+    monkeypatch.setattr(stored, "MANY_SCORES", 1)
+    size = 100_000 * 20
+    counts = traffic_of(traffic, 4, 100_000)
+    assert counts["passes"] < counts["up"] / size < counts["passes"] + 0.25
+    counts = traffic_of(traffic, 4, 100_000, on_device=True)
+    assert counts["up"] < size / 4
+    # A check brings back one number a row.
+    assert counts["down"] - 100_000 * (counts["passes"] - 1) < size / 10
+
+
+def test_waiting_for_the_device_does_not_grow_with_rows_or_classes(traffic):
+    sizes = (4, 4000), (4, 200_000), (40, 4000)
+    few, *many = (traffic_of(traffic, *size, on_device=True) for size in sizes)
+    # The solver's steps vary a little. 200,000 rows are 250 blocks in each pass.
+    assert max(counts["waits"] for counts in many) < 1.5 * few["waits"]
+
+
+def test_a_summary_is_summed_on_the_device(traffic):
+    rows = np.random.default_rng(0).normal(size=(100_000, 60))
+    FeatureSubspace.from_array(array_api_strict.asarray(rows, device=DEVICE))
+    assert traffic["down"] < 10 * 61**2  # of 184 blocks

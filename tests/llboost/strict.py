@@ -1,0 +1,21 @@
+"""array-api-strict's second device, whose arrays refuse to mix with the host's."""
+
+from contextlib import nullcontext
+
+import array_api_strict
+import numpy as np
+
+from skboost._llboost.arrays import backend
+
+DEVICE = array_api_strict.Device("device1")
+
+
+class StrictBackend(backend.Backend):
+    def to_host(self, array):
+        assert array.device == self.device
+        return np.from_dlpack(array.to_device(array_api_strict.Device("CPU_DEVICE")))
+
+
+def open_strict(_, seed):
+    rng = backend.cpu_backend(seed).rng
+    return nullcontext(StrictBackend("device1", array_api_strict, DEVICE, rng, 2**40))
