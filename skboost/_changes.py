@@ -35,6 +35,8 @@ class ChangeReport:
         An exact 95% upper bound on that share among rows like these (Clopper-Pearson).
     drifts : ndarray of shape (n_samples,)
         Each row's largest change.
+    in_probability : bool
+        Whether those are changes of probabilities.
     moves : tuple of (old label, new label, count), or None
         A classifier's changes of label, the commonest first.
     fixed, broken : ndarray of int
@@ -53,6 +55,7 @@ class ChangeReport:
     change_rate: float
     change_rate_bound: float
     drifts: NDArray[np.float64]
+    in_probability: bool
     moves: tuple[tuple[Any, Any, int], ...] | None
     fixed: NDArray[np.intp] | None = None
     broken: NDArray[np.intp] | None = None
@@ -80,7 +83,10 @@ class ChangeReport:
                 (f"  {a} -> {b}", f"{n:,}")
                 for a, b, n in (self.moves or ())[:MOST_MOVES]
             ),
-            ("largest drift", f"{self.max_drift:.3g}"),
+            (
+                "largest drift",
+                f"{self.max_drift:.3g}" + " in probability" * self.in_probability,
+            ),
         ]
         if self.fixed is None or self.broken is None or self.score_interval is None:
             return lines
@@ -146,12 +152,10 @@ def compare_models(
             f"least one row. They predict {old.dtype} of the shape {old.shape}, and "
             f"{new.dtype} of the shape {new.shape}."
         )
-    classifies, moves = kinds.pop(), None
+    classifies, moves, in_probability = kinds.pop(), None, False
     if classifies:
-        differs, drifts = (
-            (old != new).any(axis=1),
-            _score_drifts(before, after, X, len(old)),
-        )
+        differs = (old != new).any(axis=1)
+        drifts, in_probability = _score_drifts(before, after, X, len(old))
         pairs = Counter(zip(_labels(old[differs]), _labels(new[differs]), strict=True))
         moves = tuple((a, b, count) for (a, b), count in pairs.most_common())
     else:
@@ -162,7 +166,8 @@ def compare_models(
     n, k = len(old), int(differs.sum())
     bound = 1.0 if k == n else float(stats.beta.ppf(0.95, k + 1, n - k))
     fields: tuple[Any, ...]
-    fields = np.flatnonzero(differs), float(drifts.max()), k / n, bound, drifts, moves
+    fields = np.flatnonzero(differs), float(drifts.max()), k / n, bound
+    fields += (drifts, in_probability, moves)
     if y is None:
         return ChangeReport(*fields)
 
@@ -199,8 +204,13 @@ def _name_of(y: Any) -> str | None:
     return None if (name := getattr(y, "name", None)) is None else str(name)
 
 
-def _score_drifts(before: Any, after: Any, X: Any, n_rows: int) -> NDArray[np.float64]:
-    """Return each row's largest change of a score, among the classes that both have."""
+def _score_drifts(
+    before: Any, after: Any, X: Any, n_rows: int
+) -> tuple[NDArray[np.float64], bool]:
+    """Return each row's largest change of a score, or if True of a probability.
+
+    Only the classes that both models have count.
+    """
     for method in ("decision_function", "predict_proba"):
         if not (hasattr(before, method) and hasattr(after, method)):
             continue
@@ -213,8 +223,9 @@ def _score_drifts(before: Any, after: Any, X: Any, n_rows: int) -> NDArray[np.fl
             _, here, there = np.intersect1d(classes[0], classes[1], return_indices=True)
             old, new = old[:, here], new[:, there]
         if old.shape == new.shape and old.size:
-            return np.abs(new.astype(np.float64) - old).max(axis=1)
-    return np.full(n_rows, math.nan)
+            drifts = np.abs(new.astype(np.float64) - old).max(axis=1)
+            return drifts, method == "predict_proba"
+    return np.full(n_rows, math.nan), False
 
 
 def _accuracies(

@@ -39,7 +39,7 @@ def explain(head: Head, settings: Settings, outcome: Outcome) -> str:
     told = ", and ".join(effects[name] for name in changes if name in effects)
     more = ""
     if outcome.status == "no_direction" and head.protected.subspace is None:
-        more = " To limit that drift give max_drift, and to avoid it give a kernel."
+        more = " Or keep them with kernel='laplacian', or limit that with max_drift."
     return f"{cause} Try {named}, which {told}.{more}"
 
 
@@ -51,7 +51,7 @@ def _cause(head: Head, settings: Settings, outcome: Outcome) -> str:
         held, width = outcome.guarantee.held.basis.size, head.weights.shape[1]
         return (
             f"Nothing is left to search, {kept}: the {held} protected directions (of "
-            f"{width}) span the validation rows."
+            f"{width}) span the new rows."
         )
     if outcome.status == "weak_evidence":
         evidence = found.evidence
@@ -61,6 +61,8 @@ def _cause(head: Head, settings: Settings, outcome: Outcome) -> str:
                 f"The new rows form {evidence.n_groups} distinct row(s) or group(s), "
                 f"and choosing gamma needs {MIN_GROUPS}, {kept}."
             )
+        if not evidence.gain:
+            return f"No step lowers the held-out loss of {evidence.loss:.3g}, {kept}."
         return (
             f"The evidence for any step is weak, {kept}: at best the held-out loss of "
             f"{evidence.loss:.3g} falls by {evidence.gain:.2g}, with a standard error "
@@ -73,7 +75,7 @@ def _cause(head: Head, settings: Settings, outcome: Outcome) -> str:
         n_flips = rejected.n_flips
         return f"Every step found would flip {n_flips} tied protected row(s), {kept}."
     if math.isnan(outcome.baseline_score):
-        return f"The scorer gives NaN on the validation rows, {kept}."
+        return f"The scorer gives NaN on the new rows, {kept}."
     if head.new.sample.marks("must_fix").all():
         return f"All rows of must_fix are right already, {kept}."
     return (

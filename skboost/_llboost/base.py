@@ -66,7 +66,7 @@ class BaseLLBoost(DefaultsOnLoadMixin, MetaEstimatorMixin, BaseEstimator):
     """Base class of the LLBoost estimators, which differ in their ``_task``."""
 
     _task: ClassVar[Task]
-    # So that a Pipeline can transform and pass on the validation rows unasked.
+    # So that a Pipeline can transform and pass on the new rows unasked.
     __metadata_request__fit: ClassVar = dict.fromkeys(
         ("X_val", "y_val", "sample_weight_val", "groups", "must_fix"), True
     )
@@ -117,26 +117,26 @@ class BaseLLBoost(DefaultsOnLoadMixin, MetaEstimatorMixin, BaseEstimator):
         groups: ArrayLike | None = None,
         must_fix: ArrayLike | bool | None = None,
     ) -> Self:
-        """Fit the head unless it is frozen, then boost it on the validation rows.
+        """Fit the head unless it is frozen, then boost it on the new rows.
 
         Parameters
         ----------
         X : {array-like, sparse matrix} of shape (n_samples, n_features)
             Rows as ``estimator`` takes them, so raw text for a text Pipeline. With
-            ``X_val`` they are the protected rows, and with ``protect`` the validation
+            ``X_val`` they are the protected rows, and with ``protect`` the new
             rows. Otherwise they are split into both.
         y : array-like of shape (n_samples,) or (n_samples, n_outputs)
             Their targets.
         sample_weight : array-like of shape (n_samples,), default=None
             Their weights. A row of weight 0 is absent, and so is not protected.
         X_val : {array-like, sparse matrix} of shape (n_val, n_features), default=None
-            Validation rows, which the head has not seen.
+            New rows, which the head has not seen.
         y_val : array-like of shape (n_val,) or (n_val, n_outputs), default=None
             Their targets.
         sample_weight_val : array-like of shape (n_val,), default=None
             Their weights.
         groups : array-like of shape (n_val,) or (n_samples,), default=None
-            A label for each validation row, or for each row of X if there is no
+            A label for each new row, or for each row of X if there is no
             ``X_val``. Rows of one group are held out together when gamma is chosen.
             None groups rows that are nearly copies.
         must_fix : bool or array-like of bool, default=None
@@ -322,34 +322,51 @@ class BaseLLBoost(DefaultsOnLoadMixin, MetaEstimatorMixin, BaseEstimator):
         raw = raw or self.kernel is not None
         if raw and isinstance(X, Mapping):  # a net's named inputs have no columns
             return X
-        stays = (
-            name == "protect" and not raw and self._streams(X := with_known_length(X))
-        )
+        X = with_known_length(X)
+        stays = name == "protect" and not raw and self._streams(X)
         X = X if stays else to_host(X)
         table = is_table(X)
         # What stays in a file, on a GPU or on a cluster is checked as it is read.
         if not (raw or table or stays or (name and is_mapped(X))):
-            X = check_array(X, input_name=name or "X", estimator=self, **FEATURE_FORMAT)
+            X = self._as_numbers(X, name, model)
         try:
             validate_data(self, X, reset=reset, skip_check_array=True)
         except ValueError as error:
             if name in (None, "X"):
                 raise
-            hint = f" {columns.OUTER_PIPELINE}" if name == "protect" else ""
+            unnamed = name == "protect" and not hasattr(self, "feature_names_in_")
+            hint = f" {columns.OUTER_PIPELINE}" if unnamed else ""
             raise ValueError(
                 f"{name} must have the columns of X. {error}{hint}"
             ) from error
         if table and not raw:
-            check_array(X, input_name=name or "X", estimator=self, **FEATURE_FORMAT)
+            self._as_numbers(X, name, model)
         elif count_rows(X) == 0:
             raise ValueError(f"{name or 'X'} is empty: at least 1 sample is required.")
         return X
 
+    def _as_numbers(self, X: Any, name: str | None, model: Any) -> Any:
+        try:
+            return check_array(
+                X, input_name=name or "X", estimator=self, **FEATURE_FORMAT
+            )
+        except ValueError as error:
+            last = wrappers.layers(model)[-1]
+            if (
+                not wrappers.is_frozen(model)
+                or hasattr(last, "coef_")
+                or is_network(last)
+            ):
+                raise
+            raise ValueError(
+                f"{error}\nIf {type(last).__name__} takes such rows, set "
+                "kernel='laplacian', which patches any model."
+            ) from error
+
     def _streams(self, X: Any) -> bool:
         """Tell whether protected rows outside memory can be left where they are."""
-        plain = self.solver == "convex" and not is_network(
-            wrappers.layers(self.estimator)[-1]
-        )
+        last = wrappers.layers(self.estimator)[-1]
+        plain = self.solver == "convex" and not is_network(last)
         return plain and is_unread(X) and rows_to_sample(X, 1) is not None
 
     def __getstate__(self) -> dict[str, Any]:

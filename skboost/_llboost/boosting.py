@@ -106,8 +106,8 @@ def _check_solver_serves(head: Head, link: Link, settings: Settings) -> None:
         and link.scoring is None
     ):
         raise ValueError(
-            "The random solver cannot serve a threshold, or several labels a row. Use "
-            'solver="convex".'
+            "The random solver does not support a threshold, or several labels a row. "
+            'Use solver="convex".'
         )
 
 

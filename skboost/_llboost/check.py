@@ -13,8 +13,9 @@ from skboost._llboost.arrays.backend import Backend, HostArray
 from skboost._llboost.arrays.stored import Blocks, Stored, fetch_rows
 from skboost._llboost.conflicts import lost_to_rounding
 from skboost._llboost.constraints.base import Constraint
+from skboost._llboost.constraints.labels import KeepLabels
 from skboost._llboost.constraints.outputs import KeepOutputs
-from skboost._llboost.findings import Findings, check_outputs
+from skboost._llboost.findings import NEAR_EXTRA, Findings, check_outputs
 from skboost._llboost.guarantee import Guarantee
 from skboost._llboost.heads.base import Head
 from skboost._llboost.heads.blocks import HeadPair
@@ -112,16 +113,18 @@ def _on_stored(head: Head, model: Any, stored: Stored, posed: Posed) -> Findings
         raise ValueError(
             "A protected row contains NaN or infinity. Drop or impute such rows."
         )
-    if findings.broken or not (findings.on_device and promises):
+    many_broken = sum(map(len, findings.broken.values())) > NEAR_EXTRA
+    if many_broken or not (findings.on_device and promises):
         return findings
     # A device rounds otherwise than the model, which has the last word on close rows.
     close = findings.nearest.rows
     real = _compare(head, model, fetch_rows(stored.matrix, close), link, promises)
+    labels_kept = any(isinstance(p, KeepLabels) for p in promises)
     return replace(
         findings,
         drift=max(findings.drift, real.drift),
         broken={kind: close[rows] for kind, rows in real.broken.items()},
-        n_flips=findings.n_flips or real.n_flips,
+        n_flips=real.n_flips if labels_kept else findings.n_flips,
     )
 
 

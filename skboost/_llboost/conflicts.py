@@ -19,17 +19,18 @@ def clash(
     settings: Settings,
 ) -> ConflictError:
     """Return the error for fixed ``rows[0]`` and any protected ``rows[1]``."""
-    own = fixed.sample.places(rows[0])
+    own = np.sort(fixed.sample.places(rows[0]))
     others = rows[1] if len(rows) > 1 else np.zeros(0, dtype=int)
     holds = guarantee.held.exact or guarantee.held.basis.size > 0
     has_rows = head.protected.subspace is None
-    if holds and has_rows and head.protected.stored is None and not len(others):
-        # Held directions come from all protected rows, so name the nearest.
-        others = np.unique(
-            head.nearest_protected(
-                fixed.where(np.isin(np.arange(len(fixed.sample)), rows[0]))
-            )
-        )
+    # Held directions come from all protected rows, and the solver has seen only some
+    # of the stored ones. So name the nearest.
+    if has_rows and (
+        (holds and not len(others)) or (head.protected.stored and len(others))
+    ):
+        clashing = fixed.where(np.isin(np.arange(len(fixed.sample)), rows[0]))
+        nearest = np.unique(head.nearest_protected(clashing))
+        others = np.r_[nearest, others[~np.isin(others, nearest)]]
     others = head.protected.places(others)
     ways = ["check their targets, or take them out of must_fix"]
     if len(others):
@@ -57,7 +58,7 @@ def too_far(
     head: Head, fixed: HeadRows, rows: list[HostArray], gamma: float, norm: float
 ) -> ConflictError:
     """Return the error for a ``gamma`` below ``norm``, the least that would do."""
-    own = fixed.sample.places(rows[0])
+    own = np.sort(fixed.sample.places(rows[0]))
     return ConflictError(
         f"gamma={gamma:.3g} is too small to fix the new rows {_listed(own)}. Try "
         f"gamma={1.01 * norm:.3g} or more, or gamma='auto'.",

@@ -44,7 +44,11 @@ def fit_attributes(
     if new.must_fix is None and grown is None and roles.mask is None:
         _warn_if_all_wrong(head, outcome)
     if outcome.status not in ("boosted", "zero_gamma"):
-        warn(explain(head, settings, outcome), HeadKeptWarning)
+        hint = " If rows of a new class are protected, take them out."
+        warn(
+            explain(head, settings, outcome) + hint * (grown is not None),
+            HeadKeptWarning,
+        )
     mask = roles.mask
     unused = outcome.status == "no_direction" and not new.marks("must_fix").any()
     if unused and mask is not None and roles.whole is not None:

@@ -9,7 +9,7 @@ from scipy import sparse
 
 from skboost._llboost.arrays.backend import Backend, HostArray
 from skboost._llboost.arrays.features import Features
-from skboost._llboost.arrays.rows import Rows, column_range, precision_of
+from skboost._llboost.arrays.rows import Rows, column_range, precision_of, row_blocks
 from skboost._llboost.arrays.units import Units
 from skboost._llboost.feature_subspace import FeatureSubspace
 from skboost._llboost.heads.base import Head, HeadRows
@@ -140,9 +140,23 @@ def _new_rows_leave(
     rows = backend.asarray(
         Rows(sample, backend, head.has_intercept, units=units).host()
     )
+    # A row of an unseen category leaves the span along the other categories' flags.
+    graded = np.r_[
+        _has_values_between(head.protected.matrix, low, high), [0] * head.has_intercept
+    ]
     left, whole = (
         backend.to_host(backend.xp.vecdot(part, part))
-        for part in (held.remove_from(rows), rows)
+        for part in (held.remove_from(rows) * backend.asarray(graded), rows)
     )
     precision = max(head.precision, precision_of(head.new.matrix.dtype))
     return bool(np.mean(left > max(1e-8, 1e3 * precision) ** 2 * whole) > 0.5)
+
+
+def _has_values_between(matrix: Any, low: HostArray, high: HostArray) -> HostArray:
+    """Mark the columns that take more than two values."""
+    if not sparse.issparse(matrix):
+        blocks = (matrix[rows] for rows in row_blocks(matrix))
+        return np.any([((low < b) & (b < high)).any(axis=0) for b in blocks], axis=0)
+    columns, values = matrix.indices, matrix.data
+    between = (low[columns] < values) & (values < high[columns])
+    return (np.bincount(columns, between, len(low)) > 0) | ((low < 0) & (high > 0))

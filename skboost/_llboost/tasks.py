@@ -79,7 +79,7 @@ def encode(y: HostArray, classes: HostArray | None, n_outputs: int) -> HostArray
     if classes is None:
         if y[0].size != n_outputs:
             raise ValueError(
-                f"The validation targets have {y[0].size} column(s), but the head has "
+                f"The new rows' targets have {y[0].size} column(s), but the head has "
                 f"{n_outputs} output(s). Give one column for each."
             )
         return y.reshape(len(y), -1)
@@ -90,9 +90,11 @@ def encode(y: HostArray, classes: HostArray | None, n_outputs: int) -> HostArray
         )
     index = {label: i for i, label in enumerate(classes.tolist())}
     if unknown := set(y.tolist()) - set(index):
+        remedy = "Set new_classes='add' to add them, or drop those rows."
+        if isinstance(next(iter(unknown)), str) != isinstance(next(iter(index)), str):
+            remedy = "Convert y to the head's labels."
         raise ValueError(
-            f"The validation labels {sorted(unknown)} are unknown to the head, whose "
-            f"classes are {classes.tolist()}. Set new_classes='add' to add them, or "
-            "drop those rows."
+            f"The labels {sorted(unknown)} are unknown to the head, whose classes are "
+            f"{classes.tolist()}. {remedy}"
         )
     return np.array([index[label] for label in y.tolist()])

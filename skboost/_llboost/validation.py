@@ -53,13 +53,13 @@ def check_must_fix(must_fix: Any, n_rows: int) -> HostArray | None:
         return None
     if isinstance(must_fix, bool | np.bool_):
         return np.full(n_rows, must_fix)
-    mask = np.array(_along_rows(must_fix, n_rows, "must_fix").tolist())
-    if mask.dtype != bool:
+    mask = np.array(np.asarray(to_host(must_fix)).tolist())
+    if mask.size and mask.dtype != bool:
         raise ValueError(
             "must_fix must be True or a boolean mask, without gaps. To mark rows by "
             "their positions, give np.isin(np.arange(n_rows), positions)."
         )
-    return mask
+    return _along_rows(mask, n_rows, "must_fix")
 
 
 def _along_rows(values: Any, n_rows: int, name: str) -> HostArray:
@@ -152,7 +152,7 @@ def check_combination(parameters: dict[str, Any], fixes: bool) -> None:
         }
         if names := [name for name, given in asked.items() if given]:
             raise ValueError(
-                f"The random solver cannot serve {' or '.join(names)}. Use "
+                f"The random solver does not support {' or '.join(names)}. Use "
                 'solver="convex".'
             )
     if isinstance(parameters["protect"], FeatureSubspace):
@@ -186,9 +186,15 @@ def check_way(
         raise ValueError("sample_weight_val needs X_val and y_val.")
     if X_val is not None and protect is not None:
         raise ValueError(
-            "Give X_val or protect, not both. With protect, pass the validation "
+            "Give X_val or protect, not both. With protect, pass the new "
             "rows as X; with X_val, pass the protected rows as X."
         )
+    if (
+        isinstance(protect, tuple)
+        and len(protect) == 2
+        and len(getattr(protect[0], "shape", ())) == 2
+    ):
+        raise ValueError("protect takes the rows alone, with no labels beside them.")
     head = wrappers.layers(model)[-1]
     if wrappers.is_frozen(model):
         check_is_fitted(model)
@@ -196,12 +202,12 @@ def check_way(
             raise ValueError(
                 "A frozen head needs to know which rows to protect. Either call "
                 "fit(X_train, y_train, X_val=..., y_val=...), or set "
-                "protect=X_train and call fit on the validation rows."
+                "protect=X_train and call fit on the new rows."
             )
     elif protect is not None or is_skorch(head):
         raise ValueError(
-            "With protect, or a skorch net, the head must be fitted already: wrap "
-            "it in sklearn.frozen.FrozenEstimator."
+            "With protect, or a skorch net, the head is used as it is. Fit it first, "
+            "and wrap it in sklearn.frozen.FrozenEstimator."
         )
     elif wrappers.is_fitted(model):
         warn(

@@ -149,9 +149,9 @@ class SpectrumDisplay(Display):
 
 
 class GammaSearchDisplay(Display):
-    """The score of each gamma that a fit tried, out of fold and on validation rows.
+    """The score of each gamma that a fit tried, out of fold and on new rows.
 
-    The validation rows chose the perturbation, so only the out-of-fold curve says
+    The new rows chose the perturbation, so only the out-of-fold curve says
     what unseen rows would gain. The convex solver has one under ``gamma="auto"``.
 
     Parameters
@@ -159,7 +159,7 @@ class GammaSearchDisplay(Display):
     gamma : array-like of shape (n_gammas,)
         The radii tried. The axis is logarithmic, so 0 is shown as the baseline alone.
     validation_score : array-like of shape (n_gammas,)
-        Their scores on the validation rows.
+        Their scores on the new rows.
     out_of_fold_score : array-like of shape (n_gammas,), default=None
         Their scores on those rows when held out.
     baseline_score : float, default=None

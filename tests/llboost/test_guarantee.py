@@ -274,3 +274,14 @@ def test_tables_can_be_split_and_weighted(container):
     )
     assert plain.perturbation_.any()
     assert_allclose(model.coef_, plain.coef_, atol=1e-6)
+
+
+@pytest.mark.parametrize("convert", [np.asarray, sparse.csr_array])
+def test_a_segment_of_an_unseen_category_makes_no_real_null_space(convert):
+    rng = np.random.default_rng(0)
+    category = np.r_[rng.integers(3, size=300), np.full(100, 3)]
+    X = np.hstack([rng.normal(size=(400, 4)), np.eye(4)[category]])
+    y = (X[:, 0] + 3 * X[:, 1] * (category == 3) > 0) * 1
+    head = FrozenEstimator(LogisticRegression().fit(X[:300], y[:300]))
+    model = LLBoostClassifier(head, protect=convert(X[:300]))
+    assert model.fit(convert(X[300:]), y[300:]).preserve_ == "labels"

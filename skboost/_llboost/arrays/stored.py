@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 import array_api_compat
 import numpy as np
 from scipy import sparse
+from sklearn.metrics import pairwise_distances_argmin_min
 from tqdm.auto import tqdm
 
 from skboost._llboost.arrays.backend import (
@@ -15,6 +16,7 @@ from skboost._llboost.arrays.backend import (
     Backend,
     HostArray,
     block_slices,
+    cpu_backend,
     off_host,
     to_host,
 )
@@ -104,6 +106,11 @@ class Stored:
         assert whole is not None
         return whole
 
+    def nearest(self, X: HostArray) -> HostArray:
+        """Return the index of the row that is nearest to each of these."""
+        found = self.reduce(partial(_nearest, X), _least, cpu_backend(0), "conflict")
+        return found[1].astype(int)
+
 
 def _read_chunk(
     read: Callable[[Blocks, Backend], Part],
@@ -130,3 +137,17 @@ def _blocks(
         block = backend.adopt(matrix[rows, :])
         yield slice(start + rows.start, start + rows.stop), block
         progress(rows.stop - rows.start)
+
+
+def _nearest(X: HostArray, blocks: Blocks, backend: Backend) -> HostArray:
+    """Return for each row of ``X`` the least distance to a row, and that row."""
+    parts = []
+    for rows, block in blocks:
+        places, gaps = pairwise_distances_argmin_min(X, backend.fetch(block))
+        parts.append(np.array([gaps, rows.start + places]))
+    return _least(parts)
+
+
+def _least(parts: list[HostArray]) -> HostArray:
+    stack = np.array(parts)
+    return np.take_along_axis(stack, stack[:, :1].argmin(axis=0)[None], axis=0)[0]

@@ -105,6 +105,8 @@ class Head(ABC):
 
     def nearest_protected(self, rows: HeadRows) -> HostArray:
         """Return the index of the protected row that is nearest to each of these."""
+        if self.protected.stored is not None:
+            return self.protected.stored.nearest(rows.matrix)
         return pairwise_distances_argmin(rows.matrix, self.protected.matrix)
 
     @abstractmethod

@@ -77,7 +77,7 @@ def test_a_clash_names_the_stored_row(store):
             X, (head.predict(X) + 1) % 5, must_fix=True
         )
     assert list(error.value.rows) == [0]
-    assert 3210 in error.value.protected_rows
+    assert error.value.protected_rows[0] == 3210
 
 
 @pytest.mark.parametrize("value", [np.nan, np.inf])
@@ -99,12 +99,13 @@ def test_a_rare_direction_that_the_sample_misses_is_protected(store):
 
 
 def test_memory_hardly_grows_with_the_rows(tmp_path, monkeypatch):
+    monkeypatch.setattr(backend, "BLOCK_ENTRIES", 2**17)
     monkeypatch.setattr(projection, "MANY_INEQUALITIES", 50)
     monkeypatch.setattr(folds, "MANY_SCORES", 1)
     monkeypatch.setattr(folds, "MANY_GROUPS", 100)
-    head, old, new, test = drifted_classes(100, 60_000, n_new=1500)
+    head, old, new, test = drifted_classes(20, 300_000)
     model = LLBoostClassifier(head, protect=mapped(tmp_path, old))
-    assert peak_of(model.fit, *new) < 8 * 100 * 60_000 / 2
+    assert peak_of(model.fit, *new) < old.nbytes  # and half of the rows' scores
     assert_array_equal(model.predict(old), head.predict(old))
     assert model.score(*test) > head.score(*test) + 0.05
 

@@ -16,6 +16,7 @@ from scipy.spatial.distance import cdist
 from sklearn import ensemble
 from sklearn.base import clone, is_classifier
 from sklearn.compose import make_column_transformer
+from sklearn.ensemble import HistGradientBoostingRegressor
 from sklearn.frozen import FrozenEstimator
 from sklearn.impute import SimpleImputer
 from sklearn.linear_model import LogisticRegression, PoissonRegressor, Ridge
@@ -230,3 +231,26 @@ def test_a_classifier_whose_scores_do_not_decide_is_refused(head, message):
     data = segment(2)
     with pytest.raises(ValueError, match=message):
         booster_for(head, kernel="rbf").fit(data.X, data.y)
+
+
+def table_with_categories():
+    rng = np.random.default_rng(0)
+    X = pd.DataFrame(rng.normal(size=(200, 2)), columns=["a", "b"])
+    X["c"] = pd.Categorical(rng.choice(["u", "v"], 200))
+    X.loc[150:, "b"] += 3
+    y = X["a"] + 5 * (X.index >= 150)
+    trees = HistGradientBoostingRegressor(max_iter=10).fit(X[:150], y[:150])
+    return LLBoostRegressor(FrozenEstimator(trees), protect=X[:150]), X, y
+
+
+def test_the_shipped_model_reads_columns_by_name():
+    model, X, y = table_with_categories()
+    shipped = model.set_params(kernel="laplacian").fit(X[150:], y[150:]).estimator_
+    assert model.status_ == "boosted"
+    assert_allclose(shipped.predict(X[["b", "a", "c"]]), shipped.predict(X))
+
+
+def test_trees_on_categories_are_pointed_to_the_kernel():
+    model, X, y = table_with_categories()
+    with pytest.raises(ValueError, match="kernel='laplacian'"):
+        model.fit(X[150:], y[150:])

@@ -16,7 +16,7 @@ from skboost._llboost.heads.networks import as_net_input
 from skboost._llboost.samples import count_rows, take_rows
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Correction:
     """A weighted sum of kernels around ``points``, which are standardised rows.
 
@@ -30,6 +30,9 @@ class Correction:
     points: HostArray
     coefficients: HostArray
     negligible: float
+
+    def __repr__(self) -> str:
+        return f"Correction({self.kernel!r}, n_points={len(self.points)})"
 
     def __call__(self, features: Any) -> HostArray:
         """Return the correction of each row: (n_rows, n_outputs)."""

@@ -8,13 +8,13 @@ import numpy as np
 from scipy import sparse
 
 from skboost._llboost.arrays.backend import HostArray, block_slices, to_host
-from skboost._llboost.subspace.sources import is_table
+from skboost._llboost.subspace.sources import column_names, is_table
 
 # A column of more distinct words than this, such as an id, keeps only the commonest.
 MAX_CATEGORIES = 100
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Standardiser:
     """Numbers are centred and scaled, a gap is the centre, and words become flags.
 
@@ -25,6 +25,7 @@ class Standardiser:
     scale: HostArray
     flagged: HostArray
     categories: list[HostArray]
+    names: tuple[str, ...] | None
 
     @classmethod
     def fit(cls, *samples: Any) -> Self:
@@ -46,10 +47,15 @@ class Standardiser:
                 values[np.argsort(-n_rows, kind="stable")[:MAX_CATEGORIES]]
             )
         flagged = np.flatnonzero(~known.all(axis=0))
-        return cls(centre, np.where(scale > 0, scale, 1.0), flagged, categories)
+        scale = np.where(scale > 0, scale, 1.0)
+        return cls(centre, scale, flagged, categories, column_names(samples[0]))
 
     def __call__(self, X: Any) -> HostArray:
         """Return the rows as points."""
+        if self.names and (given := column_names(X)) and given != self.names:
+            if missing := [name for name in self.names if name not in given]:
+                raise ValueError(f"X lacks the columns {missing}, which fit was given.")
+            X = nw.from_native(X).select(self.names).to_native()
         numbers, words = _columns(X)
         known = np.isfinite(numbers)
         flags = (a[:, None] == b for a, b in zip(words.T, self.categories, strict=True))
@@ -76,9 +82,8 @@ def _columns(X: Any) -> tuple[HostArray, HostArray]:
             gaps = column.is_null().to_numpy()
             words.append(np.where(gaps, "", np.array(column.to_list(), dtype=str)))
     shape = -1, X.shape[0]
-    return np.array(numbers, float).reshape(shape).T, np.array(words, str).reshape(
-        shape
-    ).T
+    numeric, other = np.array(numbers, float), np.array(words, str)
+    return numeric.reshape(shape).T, other.reshape(shape).T
 
 
 def distances(left: HostArray, right: HostArray) -> HostArray:

@@ -26,7 +26,7 @@ MANY_CLASSES, MANY_ROWS = 32, 512
 class FlippableRows:
     """Scores points of the unit sphere, scaled by ``gamma``, on the rows they can flip.
 
-    Validation row i earns ``credit[i]`` if its class is ``labels[i]``. A protected row
+    New row i earns ``credit[i]`` if its class is ``labels[i]``. A protected row
     that has to keep its label costs more, if it flips, than all of them can earn.
     """
 

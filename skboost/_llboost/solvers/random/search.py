@@ -76,7 +76,7 @@ def _search(search: Search, gamma: float, n_candidates: int) -> Round:
 def _search_in_blocks(
     search: Search, metric: Metric, gamma: float, n_candidates: int
 ) -> Candidate:
-    """Draw only the coordinates that affect the validation rows."""
+    """Draw only the coordinates that affect the new rows."""
     backend, xp, space = search.backend, search.backend.xp, search.space
     n_outputs, n_rows = search.new.scores.shape
     if isinstance(metric, Quadratic):
