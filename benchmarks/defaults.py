@@ -18,7 +18,7 @@ from sklearn.linear_model import LogisticRegression, RidgeCV
 from sklearn.metrics import mean_squared_error
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
-from tables import split
+from tables import joined, split
 from threadpoolctl import threadpool_limits
 
 from skboost import LLBoostClassifier, LLBoostRegressor
@@ -64,12 +64,16 @@ REGRESSION = [
 ]
 
 
-def load(table):
-    """Return at most 6,000 rows with categories as 0 and 1, and the target."""
+def read(table):
+    """Return at most 6,000 rows of the table."""
     frame = data(table.package, table.item).drop(columns=["rownames", *table.leaks])
     frame = frame.dropna(subset=table.target)
-    frame = frame.sample(min(len(frame), 6000), random_state=0)
-    y = frame.pop(table.target).to_numpy()
+    return frame.sample(min(len(frame), 6000), random_state=0)
+
+
+def encode(frame, target):
+    """Return the features, with categories as 0 and 1, and the target."""
+    frame, y = frame.drop(columns=target), frame[target].to_numpy()
     words = frame.select_dtypes(exclude=["number", "bool"])
     frame = frame.drop(columns=[name for name in words if words[name].nunique() > 60])
     frame = pd.get_dummies(frame).astype(float)
@@ -93,7 +97,7 @@ def run(head, X, y, n_old, seed):
         kind, known = LLBoostClassifier, np.isin(new[1], head.classes_)
         new = new[0][known], new[1][known]
     model = kind(FrozenEstimator(head), protect=old[0]).fit(*new)
-    refit = clone(head).fit(*map(np.concatenate, zip(old, new, strict=True)))
+    refit = clone(head).fit(*joined(old, new))
     gains = (change(each, head, *test) for each in (model, refit))
     return *gains, not model.perturbation_.any()
 
@@ -102,7 +106,7 @@ def cases(classification, regression):
     """Yield a name, a head, the rows, and two numbers of protected rows."""
     logistic = make_pipeline(StandardScaler(), LogisticRegression(max_iter=2000))
     for table in classification:
-        X, y = load(table)
+        X, y = encode(read(table), table.target)
         yield (
             table.item,
             logistic,
@@ -111,7 +115,7 @@ def cases(classification, regression):
             (max(40, 4 * len(set(y))), min(1000, len(y) // 3)),
         )
     for table in regression:
-        X, y = load(table)
+        X, y = encode(read(table), table.target)
         steps = [StandardScaler(), RidgeCV(np.logspace(-2, 3, 11))]
         if X.shape[1] < 60:  # a narrow table has no null space without more features
             rbf = RBFSampler(gamma=0.3 / X.shape[1], n_components=500, random_state=0)

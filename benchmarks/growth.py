@@ -3,12 +3,11 @@
 Usage: python benchmarks/growth.py [table] [text]
 """
 
-import sys
 import warnings
 from functools import partial
 
 import numpy as np
-from report import peak_bytes, print_header, print_row, seconds
+from report import peak_bytes, print_header, print_row, run_cases, seconds
 from scipy import sparse
 from sklearn.base import clone
 from sklearn.datasets import make_classification
@@ -16,7 +15,6 @@ from sklearn.feature_extraction.text import TfidfTransformer
 from sklearn.frozen import FrozenEstimator
 from sklearn.linear_model import LogisticRegression
 from tables import split
-from threadpoolctl import threadpool_limits
 
 from skboost import LLBoostClassifier
 from skboost.exceptions import HeadKeptWarning
@@ -88,8 +86,4 @@ def text():
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore", HeadKeptWarning)
-    with threadpool_limits(1):
-        for case in (table, text):
-            if case.__name__ in sys.argv[1:] or len(sys.argv) == 1:
-                print(f"\n{case.__doc__}")
-                case()
+    run_cases(table, text)

@@ -4,24 +4,26 @@ Usage: python benchmarks/labels.py [N_SEEDS for each of the three sizes]
 """
 
 import sys
-import time
+import warnings
+from functools import partial
 
 import numpy as np
 from fashion import load_features
-from report import mean_and_spread, print_header, print_row
+from report import mean_and_spread, peak_bytes, print_header, print_row, timed
 from sklearn.base import clone
 from sklearn.frozen import FrozenEstimator
 from sklearn.linear_model import LogisticRegression
-from tables import split
+from tables import joined, split
 from threadpoolctl import threadpool_limits
 
 from skboost import LLBoostClassifier
+from skboost.exceptions import HeadKeptWarning
 
 SIZES = [(1000, 1000), (5000, 2000), (50_000, 5000)]
 
 
 def measure(X, y, sizes, seed):
-    """Yield each method's gains, flips, spoilt test rows, time, and the baseline."""
+    """Yield each method's gains, flips, spoilt test rows, time, peak and baseline."""
     train, val, test = split(X, y, *sizes, seed)
     head = LogisticRegression(max_iter=5000).fit(*train)
     was_right = head.predict(test[0]) == test[1]
@@ -36,16 +38,17 @@ def measure(X, y, sizes, seed):
             ),
             val,
         ),
-        (clone(head), list(map(np.concatenate, zip(train, val, strict=True)))),
+        (clone(head), joined(train, val)),
     ):
-        start = time.perf_counter()
-        model.fit(*rows)
-        elapsed = time.perf_counter() - start
+        elapsed = timed(model.fit, *rows)[1]
+        own = isinstance(model, LLBoostClassifier) and seed == 0
+        peak = peak_bytes(partial(model.fit, *rows)) if own else 0
         yield (
             *(100 * (model.score(*part) - head.score(*part)) for part in (val, test)),
             np.sum(model.predict(train[0]) != head.predict(train[0])),
             100 * np.mean(was_right & (model.predict(test[0]) != test[1])),
             elapsed,
+            peak / (train[0].nbytes + val[0].nbytes),
             100 * was_right.mean(),
         )
 
@@ -55,7 +58,7 @@ if __name__ == "__main__":
         load_features("resnet-18", "train", 50_000),
         load_features("resnet-18", "t10k"),
     )
-    X, y = map(np.concatenate, zip(*parts, strict=True))
+    X, y = joined(*parts)
     print_header(
         "rows",
         "method",
@@ -64,7 +67,10 @@ if __name__ == "__main__":
         "flips",
         "right, now wrong, %",
         "seconds",
+        "time / refit's",
+        "peak / features",
     )
+    warnings.simplefilter("ignore", HeadKeptWarning)
     with threadpool_limits(1):  # LogisticRegression is faster so, on few cores
         for sizes, n_seeds in zip(
             SIZES, map(int, sys.argv[1:] or (10, 4, 1)), strict=False
@@ -86,6 +92,8 @@ if __name__ == "__main__":
                     *gains,
                     f"{run[2].mean():.0f}",
                     f"{run[3].mean():.2f}",
-                    f"{run[4].mean():.1f}",
+                    f"{run[4].mean():.2f}",
+                    f"{run[4].sum() / runs[:, -1, 4].sum():.2f}",
+                    f"{run[5, 0]:.1f}" if run[5, 0] else "",
                 )
                 label = ""

@@ -1,22 +1,22 @@
 """What LLBoost gains on unseen rows, beside the plain head and a refit on both sets.
 
-Usage: python benchmarks/quality.py [classification] [regression]
+Usage: python benchmarks/quality.py [classification] [regression] [spectra]
 """
 
-import sys
+import warnings
 from functools import partial
 
 import numpy as np
 from fashion import load_features
-from report import mean_and_spread, print_header, print_row
+from report import mean_and_spread, print_header, print_row, run_cases
 from sklearn.base import clone
 from sklearn.frozen import FrozenEstimator
-from sklearn.linear_model import LogisticRegression, Ridge
+from sklearn.linear_model import LogisticRegression, Ridge, RidgeCV
 from sklearn.metrics import mean_squared_error
-from tables import gaussian, real_tables, split
-from threadpoolctl import threadpool_limits
+from tables import gaussian, joined, real_tables, split
 
 from skboost import LLBoostClassifier, LLBoostRegressor
+from skboost.exceptions import HeadKeptWarning
 
 
 def fit_all(booster, head, train, val, seed):
@@ -28,7 +28,7 @@ def fit_all(booster, head, train, val, seed):
         )
         for solver in ("convex", "random")
     ]
-    both = map(np.concatenate, zip(train, val, strict=True))
+    both = joined(train, val)
     return [head, *(model.fit(*val) for model in boosted), clone(head).fit(*both)]
 
 
@@ -77,6 +77,21 @@ def regression():
     for name, X, y in real_tables():
         for sizes in ((50, 50), (80, 20)):
             cases["{}, {} + {}".format(name, *sizes)] = partial(split, X, y, *sizes)
+    compare_errors(cases, Ridge())
+
+
+def spectra():
+    """The same under RidgeCV, whose head has fitted the protected span already."""
+    cases = {
+        "{}, {} + {}".format(name, *sizes): partial(split, X, y, *sizes)
+        for name, X, y in real_tables()
+        for sizes in ((20, 60), (80, 20))
+        if name.startswith("meats")
+    }
+    compare_errors(cases, RidgeCV(np.logspace(-8, 2, 21)))
+
+
+def compare_errors(cases, ridge):
     print_header("problem", "head", "convex", "its worst test", "random", "refit")
     for name, draw in cases.items():
         errors = []
@@ -85,7 +100,7 @@ def regression():
             errors.append(
                 [
                     [mean_squared_error(y, model.predict(X)) for X, y in (val, test)]
-                    for model in fit_all(LLBoostRegressor, Ridge(), train, val, seed)
+                    for model in fit_all(LLBoostRegressor, ridge, train, val, seed)
                 ]
             )
         head, *others = np.transpose(errors, (1, 2, 0))
@@ -98,8 +113,5 @@ def regression():
 
 
 if __name__ == "__main__":
-    with threadpool_limits(1):  # LogisticRegression is faster so, on few cores
-        for case in (classification, regression):
-            if case.__name__ in sys.argv[1:] or len(sys.argv) == 1:
-                print(f"\n{case.__doc__}")
-                case()
+    warnings.simplefilter("ignore", HeadKeptWarning)
+    run_cases(classification, regression, spectra)

@@ -1,9 +1,11 @@
 """Timing, and the Markdown tables that the benchmarks print."""
 
+import sys
 import time
 import tracemalloc
 
 import numpy as np
+from threadpoolctl import threadpool_limits
 
 
 def seconds(function, repeats):
@@ -15,6 +17,12 @@ def seconds(function, repeats):
         function()
         times.append(time.perf_counter() - start)
     return float(np.median(times))
+
+
+def timed(function, *arguments):
+    """Return the value of one call, and its wall time."""
+    start = time.perf_counter()
+    return function(*arguments), time.perf_counter() - start
 
 
 def peak_bytes(function):
@@ -41,3 +49,15 @@ def print_header(*names):
 
 def print_row(*cells):
     print("|", " | ".join(map(str, cells)), "|", flush=True)
+
+
+def run_cases(*cases, threads=1):
+    """Run the functions that the command line names, or else all of them.
+
+    On few cores LogisticRegression is fastest with one thread.
+    """
+    with threadpool_limits(threads):
+        for case in cases:
+            if case.__name__ in sys.argv[1:] or len(sys.argv) == 1:
+                print(f"\n{case.__doc__}")
+                case()

@@ -7,18 +7,18 @@ Keep the machine otherwise idle (Linux).
 import argparse
 import tempfile
 import threading
-import time
 from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
 import psutil
-from report import mean_and_spread, print_header, print_row
+from report import mean_and_spread, print_header, print_row, timed
 from scale import alone
 from scale_steps import TEST, TRAIN, VALIDATION, Bench, Size, describe
 from sklearn.frozen import FrozenEstimator
 from sklearn.linear_model import LogisticRegression
 from synthetic import BATCH_SIZE, SyntheticFeatures
+from tables import joined
 
 from skboost import LLBoostClassifier
 
@@ -94,12 +94,10 @@ def beside_a_refit(seed):
         (LLBoostClassifier(FrozenEstimator(head), protect=old[0]), new),
         (
             LogisticRegression(max_iter=1000),
-            map(np.concatenate, zip(old, new, strict=True)),
+            joined(old, new),
         ),
     ):
-        start = time.perf_counter()
-        model.fit(*rows)
-        seconds = time.perf_counter() - start
+        seconds = timed(model.fit, *rows)[1]
         flips = np.sum(model.predict(old[0]) != head.predict(old[0]))
         yield *(100 * model.score(*test) for test in tests), flips, seconds
 

@@ -4,16 +4,15 @@ Usage: python benchmarks/speed.py [small] [cifar] [convex]
 """
 
 import os
-import sys
 from functools import partial
 
 import numpy as np
 from fashion import load_features
-from report import print_header, print_row, seconds
+from report import print_header, print_row, run_cases, seconds
 from sklearn.base import clone
 from sklearn.frozen import FrozenEstimator
 from sklearn.linear_model import LogisticRegression
-from tables import split
+from tables import joined, split
 from threadpoolctl import threadpool_limits
 from torch_search import TorchSearch, held_directions
 
@@ -85,7 +84,7 @@ def convex():
         "threads", "refit, s", "frozen head", "ratio", "unfitted head", "ratio"
     )
     train, val, _ = split(X, y, 300, 300, seed=0)
-    both = list(map(np.concatenate, zip(train, val, strict=True)))
+    both = joined(train, val)
     head = LogisticRegression(max_iter=1000).fit(*train)
     # On few cores LogisticRegression is much faster with one thread, so show both.
     for threads in (1, os.cpu_count()):
@@ -101,7 +100,4 @@ def convex():
 
 
 if __name__ == "__main__":
-    for case in (small, cifar, convex):
-        if case.__name__ in sys.argv[1:] or len(sys.argv) == 1:
-            print(f"\n{case.__doc__}")
-            case()
+    run_cases(small, cifar, convex, threads=None)

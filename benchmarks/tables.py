@@ -18,6 +18,11 @@ def split(X, y, n_train, n_val, seed):
     return [(X[rows], y[rows]) for rows in np.split(order, [n_train, n_train + n_val])]
 
 
+def joined(*parts):
+    """Put pairs of rows and targets end to end."""
+    return [np.concatenate(each) for each in zip(*parts, strict=True)]
+
+
 def real_tables():
     """Yield the name, features and target of each real table."""
     meats = data("modeldata", "meats")

@@ -1,0 +1,190 @@
+"""A kernel's patch of linear models and trees, on tables with a new segment.
+
+Usage: python benchmarks/kernel.py [regression] [classification] [size]
+"""
+
+import warnings
+from collections import defaultdict
+from functools import partial
+
+import numpy as np
+from defaults import Table, encode, read
+from lightgbm import LGBMClassifier, LGBMRegressor
+from report import (
+    mean_and_spread,
+    peak_bytes,
+    print_header,
+    print_row,
+    run_cases,
+    timed,
+)
+from sklearn.base import clone
+from sklearn.datasets import load_digits, make_friedman1
+from sklearn.frozen import FrozenEstimator
+from sklearn.linear_model import RidgeCV
+from sklearn.metrics import mean_squared_error
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+from tables import joined, split
+
+from skboost import LLBoostClassifier, LLBoostRegressor
+
+N_SEEDS, N_NEW, N_OLD = 5, 200, 1500
+LINEAR = make_pipeline(StandardScaler(), RidgeCV(np.logspace(-2, 3, 11)))
+TREES = {"n_jobs": 1, "verbose": -1}
+REGRESSION = {
+    Table("modeldata", "ames", "Sale_Price"): "Bldg_Type != 'OneFam'",
+    Table("modeldata", "concrete", "compressive_strength"): "fly_ash > 0",
+    Table("modeldata", "Sacramento", "price"): "city == 'SACRAMENTO'",
+    Table("ggplot2", "diamonds", "price"): "color == 'J'",
+    Table("AER", "CPS1988", "wage"): "parttime == 'yes'",
+    Table("Ecdat", "Computers", "price"): "screen == 17",
+}
+CLASSIFICATION = {
+    Table("modeldata", "hpc_data", "class"): "protocol == 'J'",
+    Table("modeldata", "mlc_churn", "churn"): "international_plan == 'yes'",
+}
+
+
+def segments(tables):
+    """Yield each table's name, its other rows, and those of the segment."""
+    for table, query in tables.items():
+        frame = read(table)
+        (X, y), inside = encode(frame, table.target), frame.eval(query).to_numpy()
+        yield table.item, (X[~inside], y[~inside]), (X[inside], y[inside])
+
+
+def draw(others, segment, seed):
+    """Return protected, new, and unseen rows of the segment and of the others."""
+    n_others = len(others[1])
+    old, alike, unseen = split(*others, min(N_OLD, n_others // 2), n_others // 5, seed)
+    new, test, _ = split(*segment, N_NEW, 2000, seed)
+    return (
+        old,
+        new,
+        test,
+        joined(alike, unseen),
+        [part[:N_NEW] for part in alike],
+        unseen,
+    )
+
+
+def with_near_copies(X, seed):
+    noise = np.random.default_rng(seed).normal(size=X[:100].shape)
+    return np.vstack([X, X[:100] * (1 + 1e-7 * noise)])
+
+
+def updates(head, old, new, protect):
+    """Yield each way to learn from the new rows."""
+    kind = LLBoostClassifier if hasattr(head, "classes_") else LLBoostRegressor
+    patch = kind(FrozenEstimator(head), protect=protect, kernel="laplacian")
+    yield "kernel", patch.fit(*new)
+    yield "refit", clone(head).fit(*joined(old, new))
+    if isinstance(head, LGBMRegressor):
+        more = clone(head).set_params(n_estimators=30)
+        yield "continued", more.fit(*new, init_model=head.booster_)
+        yield "LightGBM's refit", head.booster_.refit(*new)
+
+
+def error_ratio(model, head, X, y):
+    before, after = (mean_squared_error(y, each.predict(X)) for each in (head, model))
+    return after / before
+
+
+def regression():
+    """Test MSE as a share of the old model's, and drift of the largest output."""
+    methods = "kernel", "refit", "continued", "LightGBM's refit"
+    others = "kernel, unseen old rows", "alike: kernel", "alike: refit"
+    print_header("table", "model", *methods, *others)
+    drifts = defaultdict(list)
+    for name, *parts in segments(REGRESSION):
+        for kind, model in (("linear", LINEAR), ("trees", LGBMRegressor(**TREES))):
+            cells = defaultdict(list)
+            for seed in range(N_SEEDS):
+                old, new, test, old_test, alike, unseen = draw(*parts, seed)
+                head, protect = clone(model).fit(*old), with_near_copies(old[0], seed)
+                before = head.predict(protect)
+                for method, fitted in updates(head, old, new, protect):
+                    cells[method].append(error_ratio(fitted, head, *test))
+                    drift = np.abs(fitted.predict(protect) - before).max()
+                    drifts[method].append(drift / np.abs(before).max())
+                    if method == "kernel":
+                        cells[others[0]].append(error_ratio(fitted, head, *old_test))
+                for method, fitted in updates(head, old, alike, protect):
+                    cells[f"alike: {method}"].append(error_ratio(fitted, head, *unseen))
+            row = (
+                cells[key] and mean_and_spread(cells[key], ".2f")
+                for key in methods + others
+            )
+            print_row(name, kind, *(cell or "" for cell in row))
+    print_header("method", "median drift", "largest drift")
+    for method, values in drifts.items():
+        print_row(method, f"{np.median(values):.1g}", f"{max(values):.1g}")
+
+
+def classification():
+    """Boosted trees: accuracy in % on the segment, and its change on old rows."""
+    X, y = load_digits(return_X_y=True)
+    mirrored = X[1200:].reshape(-1, 8, 8)[:, :, ::-1].reshape(-1, 64)
+    digits = "mirrored digits", (X[:1200], y[:1200]), (mirrored, y[1200:])
+    names = "old rows: kernel", "old rows: refit", "flips / refit's"
+    print_header("table", "old model", "kernel", "refit", *names)
+    for name, *parts in [digits, *segments(CLASSIFICATION)]:
+        results = []
+        for seed in range(N_SEEDS):
+            old, new, test, unseen, _, _ = draw(*parts, seed)
+            head = LGBMClassifier(**TREES).fit(*old)
+            protect = with_near_copies(old[0], seed)
+            models = [model for _, model in updates(head, old, new, protect)]
+            results.append(
+                [100 * model.score(*test) for model in (head, *models)]
+                + [
+                    100 * (model.score(*unseen) - head.score(*unseen))
+                    for model in models
+                ]
+                + [
+                    np.sum(model.predict(protect) != head.predict(protect))
+                    for model in models
+                ]
+            )
+        *scores, ours, theirs = np.array(results).T
+        cells = (mean_and_spread(values, ".1f") for values in scores)
+        print_row(name, *cells, f"{ours.mean():.0f} / {theirs.mean():.0f}")
+
+
+def size():
+    """Friedman's first problem under boosted trees, with 200 rows of a segment."""
+    names = "seconds", "peak, GB", "rows held", "µs a row / the trees'", "test score"
+    print_header("protected rows", "promise", *names)
+    for n_rows, parameters in (
+        (10_000, {}),
+        (200_000, {"max_drift": 0.5}),
+        (200_000, {"preserve": "labels"}),
+    ):
+        X, y = make_friedman1(n_rows + 5200, noise=1, random_state=0)
+        X[n_rows:, 5:7] += 1
+        y[n_rows:] += 10 * X[n_rows:, 8]
+        kind, trees = LLBoostRegressor, LGBMRegressor(**TREES)
+        if "preserve" in parameters:
+            kind, trees, y = LLBoostClassifier, LGBMClassifier(**TREES), y > 17
+        old, new, test = zip(
+            *(np.split(a, [n_rows, n_rows + 200]) for a in (X, y)), strict=True
+        )
+        head = FrozenEstimator(trees.fit(*old))
+        model = kind(head, protect=old[0], kernel="laplacian", **parameters)
+        peak, elapsed = timed(peak_bytes, partial(model.fit, *new))
+        costs = (1e6 * timed(m.predict, test[0])[1] / 5000 for m in (model, head))
+        print_row(
+            f"{n_rows:,}",
+            parameters or "outputs",
+            f"{elapsed:.0f}",
+            f"{peak / 1e9:.1f}",
+            f"{len(model.estimator_.correction.points):,}",
+            "{:.0f} / {:.0f}".format(*costs),
+            f"{head.score(*test):.2f} to {model.score(*test):.2f}",
+        )
+
+
+if __name__ == "__main__":
+    warnings.simplefilter("ignore")
+    run_cases(regression, classification, size)
