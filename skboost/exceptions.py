@@ -7,14 +7,27 @@ __all__ = ["ConflictError", "HeadKeptWarning"]
 
 
 class HeadKeptWarning(UserWarning):
-    """A fit left the head as it was. The message says why, and what to try.
+    """A fit left the model as it was. The message says why, and what to try.
 
-    The estimator's ``status_`` names the cause.
+    The estimator still predicts, as the model did. Its ``status_`` names the cause:
+
+    "no_direction"
+        Every change that could help the new rows would move a protected output.
+    "weak_evidence"
+        No gain on held-out new rows stands out from its standard error, or there are
+        fewer than five independent new rows.
+    "no_gain"
+        No patch scores better than the model on the new rows, or the rows of
+        ``must_fix`` are right already.
+    "rounding"
+        A patch was found, but would break the guarantee in the model's own precision.
+
+    With ``gamma=0`` the status is "zero_gamma", and there is no warning.
     """
 
 
 class ConflictError(ValueError):
-    """No model fixes the rows of ``must_fix`` and keeps the other promises too.
+    """No model fixes the rows of ``must_fix`` and keeps the guarantee too.
 
     Parameters
     ----------

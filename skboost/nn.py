@@ -1,4 +1,4 @@
-"""LLBoost for the last layer of a torch model."""
+"""Patch the last layer of a torch model, while protected data keeps its predictions."""
 
 from collections.abc import Iterable
 from typing import Any, TypeVar
@@ -86,33 +86,49 @@ def boost_model(
     layer: str | None = None,
     must_fix: Any = None,
 ) -> tuple[Model, Booster]:
-    """Improve a model's last layer on new data, and keep its predictions on old data.
+    """Patch a model's last layer on new data, and keep its predictions on old data.
+
+    The last layer may give values, one class or several labels a sample, or a label
+    for each token. Tokens outside the "attention_mask" are left out, and a label of
+    -100 means that a token has none. The copy is run on the protected data at the end,
+    and a warning says so if its own precision breaks the guarantee.
 
     Parameters
     ----------
     model : torch.nn.Module
         It returns a tensor, or an object with ``logits``, and is never changed.
     train_data : DataLoader, Dataset or tuple (X, y)
-        The samples to protect, as for :func:`extract_features`. Labels are optional.
+        The samples to protect, as for :func:`extract_features`. They need no labels,
+        and are read twice, so switch random augmentation off.
     val_data : DataLoader, Dataset or tuple (X, y)
-        Labelled samples that the model has not seen. Classes are indices of outputs.
+        The new samples, with labels. Classes are indices of the outputs, or one-hot.
     booster : LLBoostClassifier or LLBoostRegressor, default=None
-        Carries the settings, and has no ``estimator`` or ``protect``. None follows
-        the config's ``problem_type``, or else is a classifier for class indices and
-        for rows of 0 and 1, and otherwise a regressor.
+        Carries settings such as ``max_drift``, ``margin`` and ``new_classes``, and has
+        no ``estimator``, ``protect`` or ``kernel``. None follows the config's
+        ``problem_type``, or else is a classifier for class indices and for rows of 0
+        and 1, and otherwise a regressor.
     layer : str, default=None
         As for :func:`extract_features`.
     must_fix : bool or array-like of bool, default=None
         True, or a mask over the samples of ``val_data``, which then must not shuffle.
-        Those samples come out right, or a ``ConflictError`` is raised.
+        Those samples come out right, in every token that has a label.
 
     Returns
     -------
     boosted_model : torch.nn.Module
-        A copy of ``model`` in which only the last layer differs.
+        A copy of ``model`` in which only the last layer differs. With added classes
+        that layer has grown, and so have the labels of a Hugging Face config.
     fitted_booster : LLBoostClassifier or LLBoostRegressor
         A fitted clone of ``booster``, which takes extracted features. Its
-        ``train_drift_`` and ``n_flips_`` come from running ``boosted_model``.
+        ``status_`` says whether the layer changed, and its ``train_drift_`` and
+        ``n_flips_`` come from running ``boosted_model``. It holds no data, and so has
+        no ``partial_fit``.
+
+    Raises
+    ------
+    ConflictError
+        If no last layer fixes the samples of ``must_fix``. It names samples by their
+        positions in the data.
 
     Examples
     --------
@@ -124,8 +140,8 @@ def boost_model(
     >>> boosted, booster = boost_model(model, (X[:10], None), (X[10:], y[10:]))
     >>> torch.allclose(boosted(X[:10]), model(X[:10]), atol=1e-5)
     True
-    >>> booster.best_score_ > booster.baseline_score_
-    True
+    >>> booster.status_, booster.preserve_
+    ('boosted', 'outputs')
     """
     _check_booster(booster)
     old_batches, new_batches = as_batches(train_data), as_batches(val_data)

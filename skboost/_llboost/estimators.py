@@ -15,75 +15,114 @@ from skboost._llboost.tasks import Classification, Regression
 
 
 class LLBoostRegressor(HostScoreMixin, RegressorMixin, BaseLLBoost):
-    """Improve a linear regressor on new rows, and keep its training predictions.
+    """Patch a regressor with new rows, while protected rows keep their predictions.
 
-    The head's weights W become W + Δ, where Δ is orthogonal to the protected rows
-    and has a Frobenius norm of at most ``gamma``. So this needs more features than
-    protected rows, or a ``rank`` that gives up the exact guarantee.
+    Wrap a fitted model in ``FrozenEstimator``, give the old rows as ``protect``, and
+    call ``fit`` on the new rows. The model's last linear map, its *head*, has weights
+    W, which become W + Δ for a Δ that is orthogonal to the protected rows.
+
+    That needs more features than protected rows. With fewer, give ``max_drift`` or
+    ``kernel``. A model with no linear head, such as boosted trees, needs ``kernel``.
+
+    ``fit`` also takes ``must_fix``, for rows that have to come out right, and
+    ``groups``, for rows that belong together. ``partial_fit`` adds new rows in rounds.
 
     Parameters
     ----------
     estimator : regressor, default=None
-        An affine head, alone or at the end of a Pipeline; None is ridge regression.
-        It is cloned and fitted unless it is a ``FrozenEstimator``.
-    solver : {"convex", "random"}, default="convex"
-        "convex" minimises the squared error of the validation rows plus the squared
-        drift of the protected ones. "random" is the LLBoost paper's search: the best
-        ``scoring`` among ``n_candidates`` projected draws from a sphere.
-    gamma : float, "scale" or "auto", default="auto"
-        The largest norm of Δ. "scale" is ‖W‖/√d. With "auto" the convex solver
-        chooses it by leave-one-out error within the validation rows, and chooses 0
-        on weak evidence; the random solver doubles and halves "scale".
-    rank : int, float or None, default=None
-        How many leading singular directions of the protected rows Δ must avoid: all
-        of them, this many, or for a float in (0, 1) that share of their energy.
+        The model, or a Pipeline that ends in it; None is ridge regression. It is
+        cloned and fitted unless it is a ``FrozenEstimator``.
     protect : {array-like, sparse matrix, FeatureSubspace}, default=None
-        The rows to protect, or their summary, for a frozen head. ``fit`` then takes
-        the validation rows, so that cross-validation cuts only rows that the head
-        never saw.
+        The rows to protect, as the frozen model takes them, or their summary. They
+        need no targets. ``fit`` then takes the new rows, and keeps a copy of them for
+        ``partial_fit``.
+    max_drift : float, default=None
+        Let each protected prediction move by at most this much, in the units of y.
+        This works for any number of protected rows.
+    kernel : {"laplacian", "rbf"} or callable, default=None
+        Leave the model as it is, of whatever kind, and add a correction that is zero
+        on the protected rows. Those may number 20,000, or more with ``max_drift``.
+        For the Euclidean distance r between standardised rows, over ``length_scale``,
+        "laplacian" is exp(-r) and "rbf" is exp(-r²/2). A callable gets two matrices of
+        such scaled rows, and returns a value for each pair.
+
+    Other Parameters
+    ----------------
+    gamma : float, "scale" or "auto", default="auto"
+        The largest Frobenius norm of Δ; 0 keeps the model. "scale" is ‖W‖/√d for d
+        features. With "auto" the convex solver chooses it by the error on held-out new
+        rows, and keeps the model unless the gain stands out from its standard error.
+        The random solver doubles and halves "scale".
+    rank : int, float or None, default=None
+        Make Δ orthogonal to only this many leading singular directions of the
+        protected rows, or for a float in (0, 1) to those with that share of the
+        squared singular values. Their predictions then move. None is all directions,
+        or with ``max_drift`` none.
+    length_scale : float or "auto", default="auto"
+        The kernel's reach, in standardised features. "auto" is 0.3, 1 or 3 times the
+        median distance between rows, whichever does best on held-out new rows.
+    scoring : str or callable, default=None
+        A scikit-learn scorer. The model is kept unless the patch scores better on the
+        new rows, and the random solver ranks its draws by it. None is
+        "neg_mean_squared_error", but a quantile, Huber or log-link model is then
+        judged by its own loss.
+    validation_fraction : float, default=0.2
+        The share of X's distinct rows to set aside as new rows, if neither
+        ``protect`` nor ``X_val`` is given.
+    solver : {"convex", "random"}, default="convex"
+        "convex" minimises the model's loss on the new rows, plus a penalty on the
+        drift of the protected ones. "random" is the LLBoost paper's search: the best
+        of ``n_candidates`` random draws. It refuses ``must_fix`` and ``max_drift``.
     n_candidates : int, default=10_000
         The random solver's number of draws for each gamma.
-    scoring : str or callable, default=None
-        A scikit-learn scorer; None is "neg_mean_squared_error". It ranks the random
-        solver's draws, and under either solver Δ = 0 wins unless it is beaten.
-    validation_fraction : float, default=0.2
-        The share of X's distinct rows to set aside, without ``X_val`` or ``protect``.
     device : {"auto", "cpu", "cuda", "cuda:N"}, default="auto"
-        Where to search. "auto" uses CuPy if the input is on a GPU or the job is
+        Where to compute. "auto" uses CuPy if the input is on a GPU or the job is
         large, and a GPU is there. "cuda" without one is an error.
     random_state : int, RandomState instance or None, default=None
-        Seeds the split of X and the random solver, but not the head.
+        Seeds the split of X and the random solver, but not ``estimator``.
     verbose : int, default=0
         Above 0, show a progress bar.
 
     Attributes
     ----------
     estimator_ : regressor
-        The boosted copy of the head, behind copies of any transformers.
-    coef_, intercept_ : ndarray
-        The boosted affine map, in the head's own shapes.
-    perturbation_ : ndarray of shape (n_outputs, d)
-        Δ. Its last column is the intercept's, if the head has one.
-    gamma_ : float
-        The radius searched; under "auto" the one chosen, or 0 if the head was kept.
-    rank_ : int
-        The number of directions held.
-    spectrum_ : ndarray or None
-        The singular values of the protected rows, with the intercept's column. None
-        under ``preserve="labels", rank=None``, which does not need them.
-    device_ : str
-        Where the search ran: "cpu" or "cuda:N".
-    baseline_score_, best_score_ : float
-        ``scoring`` on the validation rows, before and after. Those rows chose Δ, so
-        ``best_score_`` is optimistic.
-    search_results_ : dict of ndarray
-        For each "gamma" tried: its "validation_score", and its "out_of_fold_score"
-        and "out_of_fold_loss", which are NaN where there is none.
+        The patched copy of the model, behind copies of any transformers. With a
+        ``kernel`` it holds the model, and standardised protected and new rows.
+    status_ : str
+        "boosted", or why the model was kept: "no_direction", "weak_evidence",
+        "no_gain", "rounding" or "zero_gamma". All but the last come with a
+        :class:`~skboost.exceptions.HeadKeptWarning`, which explains them.
     train_drift_ : float
-        The largest absolute change of a protected output, as measured; with a
-        ``FeatureSubspace``, an upper bound.
+        The largest absolute change of a protected output, measured on ``estimator_``.
+        With a ``FeatureSubspace`` it is an upper bound.
+    coef_, intercept_ : ndarray
+        The patched head's weights, in its own shapes. Absent with a ``kernel``.
+    perturbation_ : ndarray of shape (n_outputs, d)
+        Δ. Its last column is the intercept's, if the head has one. With a ``kernel``,
+        the correction's coordinates in an orthonormal basis.
+    gamma_ : float
+        The limit on the norm of Δ. Under "auto" it is the one chosen, or 0 if the
+        model was kept.
+    rank_ : int
+        The number of directions that Δ is orthogonal to.
+    length_scale_ : float
+        The length scale in use. Only with a ``kernel``.
+    spectrum_ : ndarray or None
+        The singular values of the protected features, with the intercept's column.
+        For very many rows they are estimated from a sample. None where the fit did
+        not need them, as with a ``kernel``, or ``max_drift`` without a ``rank``.
+    baseline_score_, best_score_ : float
+        ``scoring`` on the new rows, before and after. Those rows chose Δ, so
+        ``best_score_`` is optimistic: measure a gain on other rows.
+    search_results_ : dict of ndarray
+        For each "gamma" tried: its "validation_score" on the new rows, and its
+        "out_of_fold_score" and "out_of_fold_loss", which are NaN where there is none.
+    n_iter_ : int
+        The convex solver's steps, or the number of gammas that the random one tried.
     validation_mask_ : ndarray of shape (n_samples,) or None
-        The rows of X that were set aside, if ``fit`` split it.
+        The rows of X that were set aside as new rows, if ``fit`` split it.
+    device_ : str
+        Where the fit ran: "cpu" or "cuda:N".
     n_features_in_ : int
         The number of columns of X, if it has columns.
     feature_names_in_ : ndarray of shape (`n_features_in_`,)
@@ -92,10 +131,13 @@ class LLBoostRegressor(HostScoreMixin, RegressorMixin, BaseLLBoost):
     See Also
     --------
     LLBoostClassifier : The same for classifiers.
+    compare_models : Report what a patch changes on other rows.
     make_head : Make a head from raw weights.
 
     Examples
     --------
+    With 150 features and 50 protected rows, their predictions stay as they are.
+
     >>> import numpy as np
     >>> from sklearn.frozen import FrozenEstimator
     >>> from sklearn.linear_model import Ridge
@@ -103,13 +145,20 @@ class LLBoostRegressor(HostScoreMixin, RegressorMixin, BaseLLBoost):
     >>> rng = np.random.default_rng(0)
     >>> X = rng.normal(size=(1000, 150))
     >>> y = X @ rng.normal(size=150)
-    >>> head = Ridge().fit(X[:50], y[:50])
-    >>> model = LLBoostRegressor(FrozenEstimator(head), protect=X[:50])
-    >>> model = model.fit(X[50:120], y[50:120])
-    >>> np.allclose(model.predict(X[:50]), head.predict(X[:50]))
+    >>> model = Ridge().fit(X[:50], y[:50])
+    >>> patched = LLBoostRegressor(FrozenEstimator(model), protect=X[:50])
+    >>> patched = patched.fit(X[50:120], y[50:120])
+    >>> np.allclose(patched.predict(X[:50]), model.predict(X[:50]))
     True
-    >>> model.score(X[120:], y[120:]) > head.score(X[120:], y[120:]) + 0.3
+    >>> patched.score(X[120:], y[120:]) > model.score(X[120:], y[120:]) + 0.3
     True
+
+    To protect 500 rows, say how far they may move.
+
+    >>> patched = patched.set_params(protect=X[500:], max_drift=1.0)
+    >>> patched = patched.fit(X[50:120], y[50:120])
+    >>> patched.status_, patched.train_drift_ <= 1.0
+    ('boosted', True)
     """
 
     _task = Regression()
@@ -124,88 +173,137 @@ def _head_has(method: str) -> Callable[["LLBoostClassifier"], bool]:
 
 
 class LLBoostClassifier(HostScoreMixin, ClassifierMixin, BaseLLBoost):
-    """Improve a linear classifier on new rows, and keep its training predictions.
+    """Patch a classifier with new rows, while protected rows keep their predictions.
 
-    The head's weights W become W + Δ, with a Frobenius norm of Δ of at most ``gamma``.
-    With more features than protected rows, Δ is orthogonal to them and their scores
-    stay. With fewer, their predicted classes do.
+    Wrap a fitted model in ``FrozenEstimator``, give the old rows as ``protect``, and
+    call ``fit`` on the new rows. The model's last linear map, its *head*, has weights
+    W, which become W + Δ. With more features than protected rows, those rows keep
+    their scores. With fewer, they keep their predicted labels. A model with no linear
+    head, such as a forest, needs ``kernel``.
+
+    ``fit`` also takes ``must_fix``, for rows that have to come out right, and
+    ``groups``, for rows that belong together. ``partial_fit`` adds new rows in rounds.
 
     Parameters
     ----------
     estimator : classifier, default=None
-        A head whose scores are affine, alone or at the end of a Pipeline; None is
-        logistic regression. It is cloned and fitted unless it is a
-        ``FrozenEstimator``.
-    solver : {"convex", "random"}, default="convex"
-        "convex" minimises the cross-entropy of the validation rows plus the KL
-        divergence of the protected ones from their old probabilities. "random" is
-        the LLBoost paper's search: the best ``scoring`` among ``n_candidates``
-        projected draws from a sphere.
-    gamma : float, "scale" or "auto", default="auto"
-        The largest norm of Δ. "scale" is ‖W‖/√d. With "auto" the convex solver
-        chooses it by five-fold cross-entropy within the validation rows, and chooses
-        0 on weak evidence; the random solver doubles and halves "scale".
-    rank : int, float or None, default=None
-        How many leading singular directions of the protected rows Δ must avoid: all
-        of them, this many, or for a float in (0, 1) that share of their energy.
+        The model, or a Pipeline that ends in it; None is logistic regression. It is
+        cloned and fitted unless it is a ``FrozenEstimator``.
     protect : {array-like, sparse matrix, FeatureSubspace}, default=None
-        The rows to protect, or their summary, for a frozen head. ``fit`` then takes
-        the validation rows, so that cross-validation cuts only rows that the head
-        never saw.
+        The rows to protect, as the frozen model takes them, or their summary. They
+        need no labels. ``fit`` then takes the new rows, and keeps a copy of them for
+        ``partial_fit``.
+    preserve : {"auto", "outputs", "labels"}, default="auto"
+        What the protected rows keep: their scores, or only their predicted labels.
+        "auto" keeps scores where that leaves room to learn: if the distinct protected
+        rows are fewer than the features that vary among them, or if most new rows
+        leave their span along those features. It also does with a ``kernel`` or a
+        ``FeatureSubspace``. Otherwise, and with ``max_drift``, it keeps labels.
+        "outputs" never falls back on labels, so they may flip under ``max_drift`` or
+        a ``rank``.
+    max_drift : float, default=None
+        Let each score of a protected row move by at most this much. Scores are those
+        of ``decision_function``, or for a model without one its log-probabilities.
+    kernel : {"laplacian", "rbf"} or callable, default=None
+        Leave the model as it is, of whatever kind, and add a correction to its scores
+        that is zero on the protected rows. Those may number 20,000, or more with
+        ``max_drift`` or ``preserve="labels"``. The model must predict the one class
+        with the highest score. :class:`LLBoostRegressor` defines the kernels.
+    new_classes : {"error", "add"}, default="error"
+        What to do with labels that the model lacks. "add" gives each a new output,
+        and no protected row goes over to it. It cannot be used with a ``kernel``.
+
+    Other Parameters
+    ----------------
+    margin : float or "auto", default="auto"
+        The lead in scores that a row of ``must_fix`` gets over every other class, and
+        that a protected label keeps, or its old lead if that was less. "auto" is 0.1
+        and 0.002. Raise it if the model will be quantised.
+    gamma : float, "scale" or "auto", default="auto"
+        The largest Frobenius norm of Δ; 0 keeps the model. "scale" is ‖W‖/√d for d
+        features. With "auto" the convex solver chooses it on three folds of the new
+        rows, and keeps the model unless the held-out gain exceeds its standard error.
+        The random solver doubles and halves "scale".
+    rank : int, float or None, default=None
+        Make Δ orthogonal to only this many leading singular directions of the
+        protected rows, or for a float in (0, 1) to those with that share of the
+        squared singular values. Their scores then move. None is all directions where
+        scores are kept, and none where labels are or ``max_drift`` is given.
+    length_scale : float or "auto", default="auto"
+        The kernel's reach, as in :class:`LLBoostRegressor`.
+    scoring : str or callable, default=None
+        A scikit-learn scorer. The model is kept unless the patch scores better on the
+        new rows, and the random solver ranks its draws by it. None is "accuracy", but
+        class weights then count, and a model with a threshold or with several labels
+        a row is judged by its loss.
+    validation_fraction : float, default=0.2
+        The share of each class's distinct rows to set aside as new rows, if neither
+        ``protect`` nor ``X_val`` is given.
+    solver : {"convex", "random"}, default="convex"
+        "convex" minimises the cross-entropy of the new rows, plus the KL divergence of
+        the protected ones from their old probabilities. "random" is the LLBoost
+        paper's search: the best of ``n_candidates`` random draws. It refuses
+        ``must_fix``, ``max_drift``, ``margin`` and new classes.
     n_candidates : int, default=10_000
         The random solver's number of draws for each gamma.
-    scoring : str or callable, default=None
-        A scikit-learn scorer; None is "accuracy". It ranks the random solver's
-        draws, and under either solver Δ = 0 wins unless it is beaten.
-    validation_fraction : float, default=0.2
-        The share of each class's distinct rows to set aside, without ``X_val`` or
-        ``protect``.
     device : {"auto", "cpu", "cuda", "cuda:N"}, default="auto"
-        Where to search. "auto" uses CuPy if the input is on a GPU or the job is
+        Where to compute. "auto" uses CuPy if the input is on a GPU or the job is
         large, and a GPU is there. "cuda" without one is an error.
     random_state : int, RandomState instance or None, default=None
-        Seeds the split of X and the random solver, but not the head.
+        Seeds the split of X and the random solver, but not ``estimator``.
     verbose : int, default=0
         Above 0, show a progress bar.
-    preserve : {"auto", "outputs", "labels"}, default="auto"
-        What the protected rows keep. "outputs" holds their scores (those of their
-        low-rank approximation, if ``rank`` truncates). "labels" lets the scores move,
-        but no predicted class; ``rank=None`` then holds no direction. "auto" is
-        "outputs" if an exact null space leaves something to search, or if only a
-        ``FeatureSubspace`` is known, and otherwise "labels".
 
     Attributes
     ----------
-    classes_ : ndarray of shape (n_classes,)
-        The head's classes.
+    estimator_ : classifier
+        The patched copy of the model, behind copies of any transformers. With a
+        ``kernel`` it holds the model, and standardised protected and new rows.
+    status_ : str
+        "boosted", or why the model was kept: see
+        :class:`~skboost.exceptions.HeadKeptWarning`.
     preserve_ : str
-        The guarantee in force: "outputs" or "labels".
+        What the protected rows kept: "outputs" or "labels".
     n_flips_ : int or None
-        The number of protected rows whose predicted class changed. A
-        ``FeatureSubspace`` cannot tell: then it is 0 if their outputs stay, else None.
-    estimator_, coef_, intercept_, perturbation_, gamma_, rank_, spectrum_, device_
+        The number of protected rows whose predicted label changed. A
+        ``FeatureSubspace`` cannot tell: then it is 0 if their scores stay, else None.
+    train_drift_ : float
+        The largest absolute change of a protected score, measured on ``estimator_``.
+        With a ``FeatureSubspace`` it is an upper bound.
+    classes_ : ndarray of shape (n_classes,)
+        The model's classes and any added ones, sorted if the model's were.
+    coef_, intercept_, perturbation_, gamma_, rank_, length_scale_, spectrum_
+        As in :class:`LLBoostRegressor`. ``spectrum_`` is also None under
+        ``preserve="labels"`` without a ``rank``.
+    baseline_score_, best_score_, search_results_, n_iter_, validation_mask_
         As in :class:`LLBoostRegressor`.
-    baseline_score_, best_score_, search_results_, train_drift_, validation_mask_
-        As in :class:`LLBoostRegressor`; the outputs are the decision scores.
-    n_features_in_, feature_names_in_
+    device_, n_features_in_, feature_names_in_
         As in :class:`LLBoostRegressor`.
 
     See Also
     --------
     LLBoostRegressor : The same for regressors.
+    compare_models : Report what a patch changes on other rows.
     make_head : Make a head from raw weights.
 
     Examples
     --------
+    Correct a model's mistakes on 100 new digits, and keep its labels for 600 old ones.
+
     >>> from sklearn.datasets import load_digits
+    >>> from sklearn.frozen import FrozenEstimator
+    >>> from sklearn.linear_model import RidgeClassifier
     >>> from skboost import LLBoostClassifier
     >>> X, y = load_digits(return_X_y=True)
-    >>> model = LLBoostClassifier()
-    >>> model = model.fit(X[:20], y[:20], X_val=X[20:400], y_val=y[20:400])
-    >>> model.n_flips_, model.train_drift_ < 1e-9
-    (0, True)
-    >>> model.score(X[400:], y[400:]) > 0.8
-    True
+    >>> model = RidgeClassifier().fit(X[:600], y[:600])
+    >>> X_new, y_new = X[600:700], y[600:700]
+    >>> wrong = model.predict(X_new) != y_new
+    >>> patched = LLBoostClassifier(FrozenEstimator(model), protect=X[:600])
+    >>> patched = patched.fit(X_new[wrong], y_new[wrong], must_fix=True)
+    >>> patched.score(X_new[wrong], y_new[wrong])
+    1.0
+    >>> patched.preserve_, patched.n_flips_
+    ('labels', 0)
     """
 
     _task = Classification()
@@ -253,7 +351,7 @@ class LLBoostClassifier(HostScoreMixin, ClassifierMixin, BaseLLBoost):
 
     @available_if(_head_has("decision_function"))
     def decision_function(self, X: ArrayLike) -> HostArray:
-        """Return the boosted head's scores.
+        """Return the patched model's scores.
 
         Parameters
         ----------
@@ -269,7 +367,7 @@ class LLBoostClassifier(HostScoreMixin, ClassifierMixin, BaseLLBoost):
 
     @available_if(_head_has("predict_proba"))
     def predict_proba(self, X: ArrayLike) -> HostArray:
-        """Return the boosted head's probabilities, by the head's own link.
+        """Return the patched model's probabilities.
 
         Parameters
         ----------
