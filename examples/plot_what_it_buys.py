@@ -1,10 +1,10 @@
 """
-What LLBoost buys, and what it costs
+What a patch buys, and what it costs
 ====================================
 
-A digit classifier has learnt from 100 images, and more labelled images arrive. A refit
-on all of them gains the most, and changes the scores of the old images. LLBoost gains
-much of that, and leaves those scores as they were.
+A digit classifier has learnt from 600 images. Then a new scanner shifts each digit by a
+pixel, and some of its images are labelled. A refit learns them, and changes its answers
+for some of the old images. A patch learns them too, and changes none.
 """
 
 import matplotlib.pyplot as plt
@@ -12,59 +12,51 @@ import numpy as np
 from sklearn.base import clone
 from sklearn.datasets import load_digits
 from sklearn.frozen import FrozenEstimator
-from sklearn.kernel_approximation import RBFSampler
-from sklearn.linear_model import RidgeClassifier
-from sklearn.model_selection import train_test_split
+from sklearn.linear_model import LogisticRegression
 
 from skboost import LLBoostClassifier
 
-images, labels = load_digits(return_X_y=True)
-SIZES, N_SEEDS = [25, 50, 100, 200], 6
-METHODS = ["refit on old and new", "LLBoost", "LLBoost, the paper's random search"]
+images, y = load_digits(return_X_y=True)
+plain, shifted = images / 16, np.roll(images / 16, 1, axis=1)
+SIZES, N_SEEDS = [0, 50, 100, 200, 300], 4
+METHODS = ["refit on old and new", "LLBoost", "LLBoost with a kernel"]
 
 
 def run(seed):
-    """Yield the gain on 1,497 test images and the drift, by size and by method."""
-    # More features than old images leave directions in which those cannot move.
-    X = RBFSampler(gamma=5e-4, n_components=500, random_state=seed).fit_transform(
-        images
-    )
-    X_old, X, y_old, y = train_test_split(
-        X, labels, train_size=100, stratify=labels, random_state=seed
-    )
-    X_test, y_test = X[max(SIZES) :], y[max(SIZES) :]
-    head = RidgeClassifier(alpha=0.1).fit(X_old, y_old)
-    convex = LLBoostClassifier(FrozenEstimator(head), protect=X_old, random_state=seed)
-    random = clone(convex).set_params(solver="random", n_candidates=1000)
-    for n in SIZES:
-        for model in (
-            clone(head).fit(np.r_[X_old, X[:n]], np.r_[y_old, y[:n]]),
-            convex.fit(X[:n], y[:n]),
-            random.fit(X[:n], y[:n]),
-        ):
-            gain = model.score(X_test, y_test) - head.score(X_test, y_test)
-            change = model.decision_function(X_old) - head.decision_function(X_old)
-            yield 100 * gain, np.abs(change).max()
+    """Yield both test accuracies and the changed labels, by size and by method."""
+    order = np.random.default_rng(seed).permutation(len(y))
+    old, pool, test = np.split(order, [600, 900])
+    model = LogisticRegression().fit(plain[old], y[old])
+    linear = LLBoostClassifier(FrozenEstimator(model), protect=plain[old])
+    kernel = clone(linear).set_params(kernel="laplacian")
+    for new in (pool[:n] for n in SIZES):
+        models = [model] * len(METHODS)
+        if len(new):
+            both = np.vstack([plain[old], shifted[new]]), np.r_[y[old], y[new]]
+            patches = (each.fit(shifted[new], y[new]) for each in (linear, kernel))
+            models = [clone(model).fit(*both), *patches]
+        for each in models:
+            scores = (100 * each.score(X[test], y[test]) for X in (shifted, plain))
+            yield *scores, np.sum(each.predict(plain[old]) != model.predict(plain[old]))
 
 
 results = np.array([list(run(seed)) for seed in range(N_SEEDS)])
-gains, drifts = results.reshape(N_SEEDS, len(SIZES), len(METHODS), 2).T
+results = results.reshape(N_SEEDS, len(SIZES), len(METHODS), 3).T
 
 # %%
-# The bands are one standard deviation over the splits. The paper's random search keeps
-# the old scores too, but what it gains on the new images does not carry over.
+# The bands are one standard deviation over the splits. The middle panel shows the cost:
+# the guarantee covers the protected images, and not unseen ones of the same kind.
 
-figure, (left, right) = plt.subplots(1, 2, figsize=(9, 3.6), layout="constrained")
-styles = ["s-", "o-", "x--"]
-for method, style, gain, drift in zip(METHODS, styles, gains, drifts, strict=True):
-    mean, spread = gain.mean(axis=1), gain.std(axis=1, ddof=1)
-    left.plot(SIZES, mean, style, label=method)
-    left.fill_between(SIZES, mean - spread, mean + spread, alpha=0.15)
-    right.semilogy(SIZES, drift.max(axis=1), style, label=method)
-left.axhline(0, color="grey", linewidth=0.8)
-left.set(title="Unseen images", ylabel="Gain in accuracy, points")
-right.set(title="The 100 old images", ylabel="Largest change of a score")
-for ax in (left, right):
+figure, axes = plt.subplots(1, 3, figsize=(9.6, 3.3), layout="constrained")
+for ax, panel in zip(axes, results, strict=True):
+    for method, style, values in zip(METHODS, ["s-", "o-", "x--"], panel, strict=True):
+        mean, spread = values.mean(axis=1), values.std(axis=1, ddof=1)
+        ax.plot(SIZES, mean, style, label=method)
+        ax.fill_between(SIZES, mean - spread, mean + spread, alpha=0.15)
     ax.set(xlabel="New labelled images", xticks=SIZES)
-right.legend(loc="center")
+axes[0].set(title="Unseen shifted images", ylabel="Accuracy, %")
+axes[1].set(title="Unseen plain images", ylabel="Accuracy, %", ylim=(90, 100))
+axes[2].set(title="The 600 protected images", ylabel="Labels changed")
+axes[2].locator_params(axis="y", integer=True)
+axes[0].legend(loc="lower right")
 plt.show()

@@ -2,64 +2,91 @@
 Quickstart
 ==========
 
-Improve a digit classifier with new labelled images, while every image that it was
-trained on keeps its scores. Then fit a Star ensemble to an unscaled table.
+Fix the reported mistakes of a digit classifier, and see what else changes. Then tune a
+patch for a new kind of image, and fit a Star ensemble to a table.
 """
 
 import numpy as np
 from sklearn.base import clone
-from sklearn.datasets import load_diabetes, load_digits
+from sklearn.datasets import load_diabetes, load_digits, make_friedman1
+from sklearn.ensemble import HistGradientBoostingRegressor
 from sklearn.frozen import FrozenEstimator
-from sklearn.kernel_approximation import RBFSampler
-from sklearn.linear_model import LinearRegression, RidgeClassifier
-from sklearn.model_selection import train_test_split
-from sklearn.pipeline import make_pipeline
+from sklearn.linear_model import LinearRegression, LogisticRegression
+from sklearn.model_selection import GridSearchCV, train_test_split
+from sklearn.utils import shuffle
 
-from skboost import LLBoostClassifier, StarEnsembleRegressor
+from skboost import LLBoostClassifier, StarEnsembleRegressor, compare_models
 
-X, y = load_digits(return_X_y=True)
+X, y = shuffle(*load_digits(return_X_y=True), random_state=0)
+X = X / 16
+old, new, test = np.split(np.arange(len(y)), [600, 900])
+model = LogisticRegression().fit(X[old], y[old])
+booster = LLBoostClassifier(FrozenEstimator(model), protect=X[old])
 
-print("Test accuracy on 1,497 digits; 100 training and 200 new images\n")
-print("seed  before  LLBoost (drift)    refit on both (drift)")
-for seed in range(5):
-    X_seen, X_test, y_seen, y_test = train_test_split(
-        X, y, train_size=300, stratify=y, random_state=seed
-    )
-    X_train, X_new, y_train, y_new = train_test_split(
-        X_seen, y_seen, train_size=100, stratify=y_seen, random_state=seed
-    )
-    # More features than training rows leave room to move in.
-    features = RBFSampler(gamma=5e-4, n_components=1000, random_state=seed)
-    head = make_pipeline(features, RidgeClassifier(alpha=0.1)).fit(X_train, y_train)
 
-    boosted = LLBoostClassifier(FrozenEstimator(head), protect=X_train)
-    boosted.fit(X_new, y_new)
+def refit(X_more, y_more):
+    return clone(model).fit(np.vstack([X[old], X_more]), np.r_[y[old], y_more])
 
-    refit = clone(head).fit(X_seen, y_seen)
-    line = f"{seed:4}  {head.score(X_test, y_test):6.3f}"
-    for model in (boosted, refit):
-        change = model.decision_function(X_train) - head.decision_function(X_train)
-        line += f"  {model.score(X_test, y_test):7.3f} ({np.abs(change).max():.1e})"
-    print(line)
 
-print("\nDrift is the largest change of any score of a training image.")
+def n_changed(other):
+    return len(compare_models(model, other, X[old]).changed)
+
+
+wrong = new[model.predict(X[new]) != y[new]]
+patched = clone(booster).fit(X[wrong], y[wrong], must_fix=True)
+
+print(f"1. Fix {len(wrong)} mistakes, and protect {len(old)} old images\n")
+print("   image   ", *(f"{row:4}" for row in wrong))
+print("   truth   ", *(f"{label:4}" for label in y[wrong]))
+for name, each in (
+    ("before", model),
+    ("patched", patched),
+    ("refit", refit(X[wrong], y[wrong])),
+):
+    labels = (f"{label:4}" for label in each.predict(X[wrong]))
+    print(f"   {name:8}", *labels, f"  old labels changed: {n_changed(each)}")
 
 # %%
-# A Star ensemble of five snapshots and one more net, beside one net trained as long. On
-# a table this small and noisy, a linear model is hard to beat.
+# The guarantee covers the protected images. A report on held-out ones shows the rest.
 
-X, y = load_diabetes(return_X_y=True, scaled=False)
+print(f"\n2. What the patch does to {len(test)} images that played no part\n")
+print(compare_models(model, patched, X[test], y[test]))
 
-print("\nTest R² on the diabetes table\n")
-print("seed    Star  one net  linear")
-for seed in range(3):
-    X_train, X_test, y_train, y_test = train_test_split(X, y, random_state=seed)
-    models = [
-        StarEnsembleRegressor(epochs_per_member=5, star_epochs=5, random_state=seed),
-        StarEnsembleRegressor(
-            n_members=1, epochs_per_member=30, star_epochs=0, random_state=seed
-        ),
+# %%
+# Now a new scanner shifts each digit by a pixel. ``gamma`` limits the size of a patch,
+# and ``rank`` is the number of directions of the old images that it must leave alone.
+# The folds cut only new images, so the search has no leak. The default needs no search.
+
+shifted = np.roll(X, 1, axis=1)
+search = GridSearchCV(booster, {"gamma": [2, 8, 32], "rank": [None, 5, 20]}, cv=3)
+search.fit(shifted[new], y[new])
+
+print(f"\n3. Learn from {len(new)} shifted images; tuned to {search.best_params_}\n")
+print("   test accuracy     shifted  plain  old labels changed")
+for name, each in (
+    ("before", model),
+    ("patched, tuned", search),
+    ("patched, default", clone(booster).fit(shifted[new], y[new])),
+    ("refit", refit(shifted[new], y[new])),
+):
+    scores = (f"{each.score(rows[test], y[test]):6.3f}" for rows in (shifted, X))
+    print(f"   {name:18}", *scores, f"{n_changed(each):19}")
+
+# %%
+# A Star ensemble with all its defaults, on a smooth function and on a small, noisy
+# table, where a linear model is hard to beat.
+
+print("\n4. A Star ensemble\n")
+print("   test R²     Star  boosted trees  linear")
+for name, table in (
+    ("Friedman", make_friedman1(1000, noise=1, random_state=0)),
+    ("diabetes", load_diabetes(return_X_y=True, scaled=False)),
+):
+    X_train, X_test, y_train, y_test = train_test_split(*table, random_state=0)
+    rivals = (
+        StarEnsembleRegressor(random_state=0),
+        HistGradientBoostingRegressor(),
         LinearRegression(),
-    ]
-    scores = [model.fit(X_train, y_train).score(X_test, y_test) for model in models]
-    print("{:4} {:7.3f} {:8.3f} {:7.3f}".format(seed, *scores))
+    )
+    scores = (each.fit(X_train, y_train).score(X_test, y_test) for each in rivals)
+    print("   {:9} {:6.3f} {:14.3f} {:7.3f}".format(name, *scores))
