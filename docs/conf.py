@@ -23,7 +23,9 @@ autodoc_typehints = "none"  # numpydoc's sections give the types
 autodoc_default_options = {
     "members": True,
     "inherited-members": "BaseEstimator,_MetadataRequester",
-    "exclude-members": "set_fit_request,set_predict_request,set_score_request",
+    "exclude-members": ",".join(
+        f"set_{method}_request" for method in ("fit", "partial_fit", "predict", "score")
+    ),
 }
 templates_path = exclude_patterns = ["_templates"]
 numpydoc_show_class_members = False

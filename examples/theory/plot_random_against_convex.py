@@ -22,17 +22,23 @@ the number of features :math:`d` grows.
 #   cosine of about :math:`v / (v + m) = 1/4`. So for large :math:`d` it gains about
 #   :math:`c^2 / 4`, with a step of :math:`c/2` times the head's error.
 
+import warnings
+
 import matplotlib.pyplot as plt
 import numpy as np
 from scipy.stats import sem
 
 from skboost import LLBoostRegressor, make_head
 from skboost.datasets import make_gaussian_regression
+from skboost.exceptions import HeadKeptWarning
 from skboost.theory import (
     expected_risk,
     improvement_probability,
     interpolating_solution,
 )
+
+# With few rows, "auto" often keeps the head. That counts here as a gain of 0.
+warnings.simplefilter("ignore", HeadKeptWarning)
 
 N_DRAWS, N_REPEATS = 1000, 16
 

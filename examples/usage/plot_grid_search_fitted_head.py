@@ -1,12 +1,14 @@
 """
-Tune gamma and rank for a fitted head
-=====================================
+Tune gamma and rank for a fitted model
+======================================
 
 A ridge regression was fitted to 40 tissue samples of the table in
 :doc:`plot_grid_search_pipeline`, and 60 new ones arrive. Its training rows go into
 ``protect``, so the folds cut only rows that it has never seen. As a
 :class:`~skboost.FeatureSubspace` they are factorised once for the whole grid.
 """
+
+import warnings
 
 import matplotlib.pyplot as plt
 import numpy as np
@@ -18,7 +20,11 @@ from sklearn.linear_model import Ridge
 from sklearn.model_selection import GridSearchCV
 
 from skboost import FeatureSubspace, LLBoostRegressor
+from skboost.exceptions import HeadKeptWarning
 from skboost.plotting import GammaSearchDisplay, SpectrumDisplay
+
+# Where a split shows no clear gain, "auto" keeps the head. The table counts that too.
+warnings.simplefilter("ignore", HeadKeptWarning)
 
 genes = data("dslabs", "tissue_gene_expression").filter(like="x.").to_numpy()
 X, y = genes[:, 1:], genes[:, 0]
