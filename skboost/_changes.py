@@ -139,7 +139,7 @@ def compare_models(
     fixed            1
     broken           0
     accuracy         0.750 -> 1.000
-    its change, 95%  -0.383 to +0.716
+    its change, 95%  -0.383 to +0.717
     """
     old, new = (_columns(model.predict(X)) for model in (before, after))
     kinds = {

@@ -59,7 +59,7 @@ class FeatureSubspace:
 
     Examples
     --------
-    >>>     >>> from skboost import FeatureSubspace
+    >>> from skboost import FeatureSubspace
     >>> rng = np.random.default_rng(0)
     >>> mixing = rng.normal(size=(5, 40))
     >>> batches = (rng.normal(size=(1000, 5)) @ mixing for _ in range(20))

@@ -111,7 +111,7 @@ def _attributes(head: Head, outcome: Outcome, settings: Settings) -> dict[str, A
     if head.classes is None:
         return attributes
     return attributes | {
-        "classes_": checked.model.classes_,
+        "classes_": getattr(checked.model, "classes_", head.classes),
         "preserve_": "labels" if guarantee.keeps_labels else "outputs",
         "n_flips_": checked.findings.n_flips,
     }

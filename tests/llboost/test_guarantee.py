@@ -285,3 +285,14 @@ def test_a_segment_of_an_unseen_category_makes_no_real_null_space(convert):
     head = FrozenEstimator(LogisticRegression().fit(X[:300], y[:300]))
     model = LLBoostClassifier(head, protect=convert(X[:300]))
     assert model.fit(convert(X[300:]), y[300:]).preserve_ == "labels"
+
+
+@pytest.mark.parametrize("summarise", [np.asarray, FeatureSubspace.from_array])
+def test_large_rows_of_low_rank_are_not_taken_for_unscaled_ones(summarise):
+    rng = np.random.default_rng(0)
+    old = rng.normal(size=(3000, 20)) @ rng.normal(size=(20, 100))
+    new = rng.normal(size=(300, 100))
+    model = LLBoostRegressor(make_head(np.ones(100)), protect=summarise(old))
+    model.fit(new, new @ rng.normal(size=100))
+    assert model.status_ == "boosted"
+    assert_allclose(model.predict(old), old.sum(axis=1), atol=1e-8)

@@ -22,7 +22,7 @@ OUTER_PIPELINE = (
     "head, as in LLBoostClassifier(FrozenEstimator(pipeline), protect=rows), or "
     "transform protect yourself, and wrap the outer steps in FrozenEstimator."
 )
-MAX_ROWS = 500  # that are compared
+MAX_ROWS = MAX_COLUMNS = 500  # that are compared
 MIN_ROWS = 10
 
 
@@ -74,13 +74,11 @@ def check_scaled_alike(head: Head) -> None:
     sizes = np.hypot(old_mean, old_spread)[varying]
     raw = apart & ((sizes > 2.5) | (sizes < 0.1))
     unscaled = raw.mean() > 0.5 or (apart & (sizes > 100)).any()
-    if (
-        (unscaled and _looks_scaled(new[0], new_mean, new_spread))
-        or (
-            _has_unit_rows(new[0]) and not _has_unit_rows(old[0]) and apart.mean() > 0.5
-        )
-        or (apart.mean() > 0.5 and _explodes(head, new, old))
-    ):
+    normalised = _has_unit_rows(new[0]) and not _has_unit_rows(old[0])
+    suspect = (unscaled and _looks_scaled(new[0], new_mean, new_spread)) or (
+        apart.mean() > 0.5 and (normalised or _explodes(head, new, old))
+    )
+    if suspect and not _raises_rank(new, old, np.flatnonzero(varying)[:MAX_COLUMNS]):
         raise ValueError(
             "protect is on another scale than X, as if it had missed a transformer. "
             f"{OUTER_PIPELINE} If the rows are right as they are, pass them as "
@@ -113,6 +111,19 @@ def _looks_scaled(matrix: Any, mean: HostArray, spread: HostArray) -> bool:
 
 def _has_unit_rows(matrix: Any) -> bool:
     return np.allclose((matrix**2).sum(axis=1), 1, atol=1e-4)
+
+
+def _raises_rank(
+    new: tuple[Any, HostArray], old: tuple[Any, HostArray], columns: HostArray
+) -> bool:
+    """Tell whether the new rows fill far more directions, as no scaler makes them."""
+    ranks = []
+    for matrix, weights in (new, old):
+        rows = sparse.csr_array(matrix[:, columns]).toarray()
+        mean, spread = _moments(rows, weights)
+        ranks.append(np.linalg.matrix_rank((rows - mean) / spread, rtol=1e-5))
+    n_old = len(np.unique(rows, axis=0)) if np.all(weights == 1) else weights.sum()
+    return bool(min(ranks[0], n_old) > 2 * (ranks[1] + 1))
 
 
 def _explodes(head: Head, *samples: tuple[Any, HostArray]) -> bool:

@@ -81,7 +81,7 @@ def find_last_layer(
     model: nn.Module, run: Callable[[], Any], name: str | None = None
 ) -> LastLayer:
     """Return the last ``nn.Linear`` that ``run`` calls, or the one named, verified."""
-    _check_is_plain(model)
+    check_is_plain(model)
     linear = {n: m for n, m in model.named_modules() if isinstance(m, nn.Linear)}
     if name is not None and name not in linear:
         raise ValueError(
@@ -141,7 +141,8 @@ def find_last_layer(
     )
 
 
-def _check_is_plain(model: nn.Module) -> None:
+def check_is_plain(model: nn.Module) -> None:
+    """Refuse a model whose layers cannot be read or copied."""
     if isinstance(model, torch.jit.ScriptModule):
         raise ValueError(
             "A TorchScript model cannot be boosted, for its layers cannot be read. "

@@ -11,7 +11,7 @@ from torch import nn
 from tqdm.auto import tqdm
 
 from skboost._llboost.arrays.backend import HostArray, cpu_backend, to_host
-from skboost._llboost.heads.last_layer import LastLayer, find_last_layer
+from skboost._llboost.heads.last_layer import LastLayer, check_is_plain, find_last_layer
 from skboost._llboost.torch_models.batches import Batch, Unpacker
 
 # The label of a token that has none, in torch and in Hugging Face's libraries.
@@ -37,6 +37,7 @@ class Reader:
     last: LastLayer
 
     def __init__(self, model: nn.Module, layer: str | None) -> None:
+        check_is_plain(model)
         self.model, self.name, self.unpack = model, layer, Unpacker(model)
 
     def batches(self, data: Iterable[Any], purpose: str) -> Iterator[Batch]:

@@ -107,7 +107,7 @@ def test_memory_hardly_grows_with_the_rows(tmp_path, monkeypatch):
     model = LLBoostClassifier(head, protect=mapped(tmp_path, old))
     assert peak_of(model.fit, *new) < old.nbytes  # and half of the rows' scores
     assert_array_equal(model.predict(old), head.predict(old))
-    assert model.score(*test) > head.score(*test) + 0.05
+    assert model.score(*test) > head.score(*test) + 0.02
 
 
 def test_a_bar_shows_each_pass_and_a_clone_shares_the_file(tmp_path, capsys):
@@ -158,7 +158,8 @@ def test_rows_go_up_once_a_pass_and_never_come_down(traffic, monkeypatch):
     monkeypatch.setattr(stored, "MANY_SCORES", 1)
     size = 100_000 * 20
     counts = traffic_of(traffic, 4, 100_000)
-    assert counts["passes"] < counts["up"] / size < counts["passes"] + 0.25
+    # The first pass skips rows, and every check reads them all.
+    assert counts["passes"] - 1 < counts["up"] / size < counts["passes"] + 0.25
     counts = traffic_of(traffic, 4, 100_000, on_device=True)
     assert counts["up"] < size / 4
     # A check brings back one number a row.

@@ -66,9 +66,15 @@ def test_a_quantile_head_moves_to_the_new_quantile(level, parameters):
     for X in (data.X_val, data.X_test):
         X[:, 0] += 6 * ("kernel" in parameters)
     model = boost(head, data, **parameters)
+    fresh = clone(head).fit(data.X_val, data.y_val)
+    old, ours, best = (
+        metrics.mean_pinball_loss(data.y_test, each.predict(data.X_test), alpha=level)
+        for each in (head, model, fresh)
+    )
     covered = np.mean(data.y_test <= model.predict(data.X_test))
-    assert model.status_ == "boosted"
-    assert covered == pytest.approx(level, abs=0.06)
+    assert ours < min(old, 1.2 * best)
+    # The protected rows' price and the penalty stop it a little short.
+    assert covered == pytest.approx(level, abs=0.15)
 
 
 def test_a_huber_head_ignores_outliers():

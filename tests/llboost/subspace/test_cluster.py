@@ -26,8 +26,9 @@ from skboost.datasets import make_gaussian_regression
 DATA = make_gaussian_regression(n_train=30, n_features=60, random_state=0)
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture
 def client():
+    """A fresh one for each test, for a lost worker does not always come back."""
     options = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
     with (
         LocalCluster(n_workers=2, threads_per_worker=2, **options) as cluster,
@@ -69,7 +70,8 @@ def score(crash, model, X, y):
     return model.score(X, y)
 
 
-def test_an_array_is_reduced_on_the_workers(client, tmp_path):
+@pytest.mark.usefixtures("client")
+def test_an_array_is_reduced_on_the_workers(tmp_path):
     crash = Crash(tmp_path)
     X = da.random.default_rng(0).normal(1, 1, size=(200_000, 30), chunks=(10_000, 20))
     fragile = X.map_blocks(partial(pass_rows, crash), meta=np.empty((0, 0)))
@@ -86,7 +88,6 @@ def test_an_array_is_reduced_on_the_workers(client, tmp_path):
     assert_allclose(subspace.spectrum(), np.linalg.svd(X.compute(), compute_uv=False))
 
 
-@pytest.mark.usefixtures("client")
 def test_chunks_may_be_empty_or_of_unknown_length():
     X = da.from_array(DATA.X_test, chunks=(100, -1))
     keep = da.from_array(np.arange(1000) % 400 < 150, chunks=100)
@@ -98,7 +99,6 @@ def test_chunks_may_be_empty_or_of_unknown_length():
         FeatureSubspace.from_array(X[0])
 
 
-@pytest.mark.usefixtures("client")
 def test_a_bad_chunk_is_named():
     X = DATA.X_test.copy()
     X[305, 0] = np.nan
@@ -120,7 +120,6 @@ def test_a_grid_search_gives_the_serial_result(fragile, client, tmp_path):
     expected = search.fit(X, y).cv_results_["mean_test_score"]
 
     # What docs/scale.md prescribes, so that a lost worker takes no array with it.
-    client.wait_for_workers(2)
     client.amm.stop()
     everywhere = [X, y, *chain(*folds)] if fragile else None
     with joblib.parallel_config("dask", scatter=everywhere):
@@ -155,8 +154,8 @@ def test_independent_members_outlive_a_worker(tmp_path):
     assert_array_equal(star.predict(DATA.X_test), expected)
 
 
-def test_labels_are_kept_by_passes_on_the_workers(client, tmp_path):
-    client.wait_for_workers(2)
+@pytest.mark.usefixtures("client")
+def test_labels_are_kept_by_passes_on_the_workers(tmp_path):
     head, old, new, test = drifted_classes(5, 4000)
     LLBoostClassifier(head, protect=da.from_array(old)).fit(*new)  # imports
     noise = da.random.default_rng(0).normal(size=(600_000, 20), chunks=(40_000, 20))

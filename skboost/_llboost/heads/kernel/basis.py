@@ -45,6 +45,31 @@ def free_basis(kernel: Kernel, points: HostArray) -> KernelBasis:
     return KernelBasis(kernel, points, _whiten(gram, gram.diagonal().max()))
 
 
+def most_exposed(
+    kernel: Kernel, protected: HostArray, new: HostArray, most: int
+) -> HostArray:
+    """Pick the protected points that a correction most needs, to stay off them all.
+
+    This is a Cholesky factorisation whose pivot is the point that has most in common
+    with the ``new`` ones, beyond what the points so far explain.
+    """
+    if len(protected) <= most:
+        return protected
+    gram, shared = kernel(protected, protected), kernel(protected, new)
+    left, floor = gram.diagonal().copy(), ROUNDING * gram.diagonal().max()
+    factor, picked = np.zeros((most, len(protected))), []
+    for step in range(most):
+        if left.max() <= floor:
+            break
+        exposure = np.vecdot(shared, shared) / np.maximum(left, floor)
+        picked.append(pivot := np.where(left > floor, exposure, -1).argmax())
+        root = np.sqrt(left[pivot])
+        factor[step] = (gram[pivot] - factor[:step, pivot] @ factor[:step]) / root
+        shared -= np.outer(factor[step], shared[pivot] / root)
+        left -= factor[step] ** 2
+    return protected[picked]
+
+
 def held_basis(
     kernel: Kernel, protected: HostArray, new: HostArray, rank: float | None
 ) -> KernelBasis:

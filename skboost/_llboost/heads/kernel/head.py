@@ -15,7 +15,7 @@ from skboost._llboost.constraints.base import Outputs
 from skboost._llboost.heads import objectives, wrappers
 from skboost._llboost.heads.affine import identity_head
 from skboost._llboost.heads.base import Head, HeadRows, Held
-from skboost._llboost.heads.kernel.basis import free_basis, held_basis
+from skboost._llboost.heads.kernel.basis import free_basis, held_basis, most_exposed
 from skboost._llboost.heads.kernel.models import (
     CorrectedClassifier,
     CorrectedRegressor,
@@ -128,8 +128,11 @@ class KernelHead(Head):
                 kernel, _spread(points.old_points), centres, settings.rank
             )
         else:
-            near = points.near_the_new(MAX_PROTECTED_POINTS).old_points
-            self._basis = free_basis(kernel, np.vstack([centres, _spread(near)]))
+            near = _spread(points.near_the_new(5 * MAX_PROTECTED_POINTS).old_points)
+            needed = most_exposed(
+                kernel, near, _spread(centres, 100), MAX_PROTECTED_POINTS
+            )
+            self._basis = free_basis(kernel, np.vstack([centres, needed]))
         self.held = Held(self._basis.n_held, self._basis.exact)
 
         # One column of zeros stands in where nothing is left.
