@@ -8,6 +8,7 @@ from collections.abc import Iterator
 import numpy as np
 from scipy import sparse
 from scipy.sparse.csgraph import connected_components
+from scipy.spatial.distance import cdist
 
 from skboost._llboost.arrays.backend import HostArray
 from skboost._llboost.arrays.rows import Rows
@@ -19,12 +20,17 @@ SAME_TARGET_GAP = 1.15
 MAX_COPIES = 64
 # Distances are taken in this many random directions, among this many rows at a time.
 N_DIRECTIONS, LEAF_ROWS = 64, 1024
+# So many rows of each kind show whether closeness is usual.
+N_COMPARED = 100
 
 
-def find_near_copies(rows: Rows, targets: HostArray, *, classes: bool) -> HostArray:
+def find_near_copies(
+    rows: Rows, targets: HostArray, *, classes: bool, others: Rows | None = None
+) -> HostArray:
     """Label the rows, so that near copies share a label.
 
-    ``targets`` numbers each row's distinct target, or its class.
+    ``targets`` numbers each row's distinct target, or its class. ``others`` are rows
+    that were gathered apart from these.
     """
     n_rows, width = rows.shape
     rng = np.random.default_rng(0)
@@ -34,7 +40,8 @@ def find_near_copies(rows: Rows, targets: HostArray, *, classes: bool) -> HostAr
     directions[used] = (
         np.eye(len(used)) if few else rng.choice([-1.0, 1.0], (len(used), N_DIRECTIONS))
     )
-    points = rows.backend.to_host(rows.dot(rows.backend.asarray(directions)))
+    backend = rows.backend
+    points = backend.to_host(rows.dot(backend.asarray(directions)))
     telling = not classes and targets.max() >= n_rows / MAX_COPIES * 2
     pairs = [
         leaf[_pairs(points[leaf], targets[leaf], telling)]
@@ -46,8 +53,23 @@ def find_near_copies(rows: Rows, targets: HostArray, *, classes: bool) -> HostAr
     groups = connected_components(links, directed=False)[1]
     # A tight class is no set of copies, and nothing could be learned with it held out.
     whole = np.bincount(targets)[targets] if classes else n_rows
-    natural = np.bincount(groups)[groups] > np.minimum(whole / 2, n_rows / 5)
+    sizes = np.bincount(groups)[groups]
+    natural = sizes > np.minimum(whole / 2, n_rows / 5)
+    twins = np.flatnonzero((sizes > 1) & ~natural)
+    if others is not None and len(twins) > n_rows / 2:
+        outside = backend.to_host(others.dot(backend.asarray(directions)))
+        natural |= _recur(points, twins[:: -(-len(twins) // N_COMPARED)], outside)
     return np.where(natural, n_rows + np.arange(n_rows), groups)
+
+
+def _recur(points: HostArray, twins: HostArray, outside: HostArray) -> bool:
+    """Tell whether outside rows lie just as near to the rows as their twins do.
+
+    Then the closeness is in the data, as with texts that share a word, and unseen rows
+    will have it too.
+    """
+    own = np.median(np.partition(cdist(points[twins], points), 1)[:, 1])
+    return bool(0.8 * own < np.median(cdist(outside, points).min(axis=1)) < 1.25 * own)
 
 
 def _leaves(

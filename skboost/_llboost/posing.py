@@ -1,6 +1,8 @@
 """A head, its rows and a guarantee, as the arrays and constraints that solvers take."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -18,7 +20,7 @@ from skboost._llboost.heads.base import Head, HeadRows
 from skboost._llboost.heads.opened import as_matrix
 from skboost._llboost.links.base import DecisionLink, Link
 from skboost._llboost.links.log import Log
-from skboost._llboost.near_copies import find_near_copies
+from skboost._llboost.near_copies import N_COMPARED, find_near_copies
 from skboost._llboost.scoring import DistinctRows
 from skboost._llboost.settings import Settings
 from skboost._llboost.solvers.problem import FixedRows, NewRows, Problem, ProtectedRows
@@ -86,8 +88,10 @@ def pose(
     features, weights, groups = coordinates.features, new.weights, new.copies
     protected, fixed, fix, lift = None, None, None, 1.0
     if settings.chooses_gamma:
-        rows = Rows(matrices["new"], backend, head.has_intercept, units=guarantee.units)
-        groups = _groups(new, rows, classes=head.classes is not None)
+        as_rows = partial(
+            Rows, backend=backend, intercept=head.has_intercept, units=guarantee.units
+        )
+        groups = _groups(head, new, as_rows(matrices["new"]), as_rows)
         if (factor := _to_counts(new.given)) > 1:
             weights, lift = factor * weights, _to_counts(head.protected)
     if drifting is not None:
@@ -183,11 +187,17 @@ def _allowed_rounding(head: Head) -> float:
     return float(64 * head.precision * max(head.terms, 16 * target))
 
 
-def _groups(new: DistinctRows, rows: Rows, *, classes: bool) -> HostArray:
+def _groups(
+    head: Head, new: DistinctRows, rows: Rows, as_rows: Callable[[Any], Rows]
+) -> HostArray:
     """Group the distinct rows: copies, and the user's groups or else near copies."""
     if (given := new.given.sample.groups) is None:
         targets = np.unique(new.y, axis=0, return_inverse=True)[1].ravel()
-        return join_groups(new.copies, find_near_copies(rows, targets, classes=classes))
+        old, classes = head.protected.matrix, head.classes is not None
+        some = old[:: -(-old.shape[0] // N_COMPARED)]
+        others = None if head.protected.subspace else as_rows(some)
+        near = find_near_copies(rows, targets, classes=classes, others=others)
+        return join_groups(new.copies, near)
     order = np.argsort(new.places, kind="stable")
     joined = join_groups(new.copies[new.places[order]], given[order])
     return joined[np.unique(new.places[order], return_index=True)[1]]

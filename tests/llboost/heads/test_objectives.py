@@ -61,7 +61,7 @@ def test_the_log_links_loss_is_half_the_deviance(power):
 def test_a_quantile_head_moves_to_the_new_quantile(level, parameters):
     data, rng = make_data("regression", 60, 400, 4), np.random.default_rng(1)
     data = data.map_targets(lambda y: y + 3 * rng.normal(size=len(y)))
-    data.y[:] += 3
+    data.y[:] += 3 if level < 0.5 else -3  # so that the head is far off
     head = lm.QuantileRegressor(quantile=level, alpha=0).fit(data.X, data.y)
     for X in (data.X_val, data.X_test):
         X[:, 0] += 6 * ("kernel" in parameters)

@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose
 from problems import boost, booster_for, fit_head, make_data
 from sklearn.linear_model import LogisticRegression
 
-from skboost import LLBoostRegressor, make_head
+from skboost import LLBoostClassifier, LLBoostRegressor, make_head
 from skboost._llboost import near_copies
 from skboost._llboost.arrays.backend import cpu_backend
 from skboost._llboost.arrays.rows import Rows
@@ -44,6 +44,16 @@ def test_near_copies_are_held_out_together(kind, jitter, n_copies):
     )
     assert_allclose(found, told, rtol=1e-5)
     assert apart.min() < 0.6 * found.min()
+
+
+def test_rows_that_recur_in_the_data_are_no_copies():
+    rng = np.random.default_rng(0)
+    words, labels = rng.normal(size=(50, 64)), rng.integers(2, size=50)
+    drawn = rng.integers(50, size=700)
+    X, y = words[drawn] + 0.15 * rng.normal(size=(700, 64)), labels[drawn]
+    head = make_head(np.zeros(64), classes=[0, 1])
+    model = LLBoostClassifier(head, protect=X[:10]).fit(X[10:200], y[10:200])
+    assert model.score(X[200:], y[200:]) > 0.8
 
 
 def test_copies_are_found_among_many_rows(monkeypatch):

@@ -159,7 +159,9 @@ def test_labels_are_kept_by_passes_on_the_workers(tmp_path):
     head, old, new, test = drifted_classes(5, 4000)
     LLBoostClassifier(head, protect=da.from_array(old)).fit(*new)  # imports
     noise = da.random.default_rng(0).normal(size=(600_000, 20), chunks=(40_000, 20))
-    rows, crash = noise * np.repeat([1, 0.02], 10), Crash(tmp_path)
+    # Rows of one class, of which a few lie near its border.
+    rows = noise * np.repeat([0.4, 0.02], 10) + head.estimator.coef_[0]
+    crash = Crash(tmp_path)
     fragile = rows.map_blocks(partial(pass_rows, crash), meta=np.empty((0, 0)))
     model = LLBoostClassifier(head, protect=fragile)
 
