@@ -162,8 +162,8 @@ def test_rows_go_up_once_a_pass_and_never_come_down(traffic, monkeypatch):
     assert counts["passes"] - 1 < counts["up"] / size < counts["passes"] + 0.25
     counts = traffic_of(traffic, 4, 100_000, on_device=True)
     assert counts["up"] < size / 4
-    # A check brings back one number a row.
-    assert counts["down"] - 100_000 * (counts["passes"] - 1) < size / 10
+    # A check brings back one number a row. The rest is for the small dual problems.
+    assert counts["down"] - 100_000 * (counts["passes"] - 1) < size / 4
 
 
 def test_waiting_for_the_device_does_not_grow_with_rows_or_classes(traffic):
