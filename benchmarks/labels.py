@@ -75,6 +75,8 @@ if __name__ == "__main__":
         for sizes, n_seeds in zip(
             SIZES, map(int, sys.argv[1:] or (10, 4, 1)), strict=False
         ):
+            if not n_seeds:
+                continue
             runs = np.array(
                 [list(measure(X, y, sizes, seed)) for seed in range(n_seeds)]
             )

@@ -3,23 +3,22 @@
 Usage: python benchmarks/paper.py [controls] [seeds] [ranks] [splits]
 """
 
-import sys
-import time
+import warnings
 from collections import defaultdict
 from functools import cache, partial
 
 import numpy as np
 from fashion import load_features
 from paper_controls import best_normal_draw, leading_directions
-from report import mean_and_spread, print_header, print_row
+from report import mean_and_spread, print_header, print_row, run_cases, timed
 from sklearn.base import clone
 from sklearn.frozen import FrozenEstimator
 from sklearn.linear_model import RidgeClassifierCV
 from sklearn.neural_network import MLPClassifier
 from tables import split
-from threadpoolctl import threadpool_limits
 
 from skboost import LLBoostClassifier
+from skboost.exceptions import HeadKeptWarning
 
 HEAD = RidgeClassifierCV(np.logspace(-1, 5, 13))  # the paper trains on squared error
 RANK = 212  # the paper's choice for ResNet-18 on CIFAR10
@@ -135,11 +134,6 @@ def controls():
     print_comparisons(problems)
 
 
-def timed(function, *args, **kwargs):
-    start = time.perf_counter()
-    return function(*args, **kwargs), time.perf_counter() - start
-
-
 def search_and_boost(rows, seed):
     """Yield each method's name, model and seconds, on one split."""
     # The hidden layer is wider than the training set, so that a null space exists.
@@ -224,8 +218,5 @@ def splits():
 
 
 if __name__ == "__main__":
-    with threadpool_limits(1):
-        for case in (controls, seeds, ranks, splits):
-            if case.__name__ in sys.argv[1:] or len(sys.argv) == 1:
-                print(f"\n{case.__doc__}")
-                case()
+    warnings.simplefilter("ignore", HeadKeptWarning)
+    run_cases(controls, seeds, ranks, splits)

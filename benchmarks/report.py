@@ -19,10 +19,10 @@ def seconds(function, repeats):
     return float(np.median(times))
 
 
-def timed(function, *arguments):
+def timed(function, *arguments, **options):
     """Return the value of one call, and its wall time."""
     start = time.perf_counter()
-    return function(*arguments), time.perf_counter() - start
+    return function(*arguments, **options), time.perf_counter() - start
 
 
 def peak_bytes(function):
