@@ -1,4 +1,4 @@
-"""Which Star setting to pick: test MSE on six real tables, at equal total epochs.
+"""Which Star setting to pick: test MSE on six real tables, with the poster's net.
 
 Usage: python benchmarks/star_settings.py N_SPLITS
 """
@@ -74,6 +74,9 @@ def methods(net, seed):
             annealed, seed, n_members=D, members="independent"
         ),
         **poster,
+        # Five folds of 80% of the rows cost four times as much as the rest.
+        "snapshot, cv=5": star(net, seed, n_members=D, cv=5),
+        "Ensemble of 24": clone(poster["Ensemble"]).set_params(n_members=4 * (D + 1)),
         "torchensemble snapshot": TorchEnsemble(D + 1, net.max_epochs, snapshots=True),
         "torchensemble voting": TorchEnsemble(D + 1, net.max_epochs, snapshots=False),
         "scikit-learn bagging": BaggingRegressor(flat, D + 1, random_state=seed),

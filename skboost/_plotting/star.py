@@ -13,7 +13,8 @@ from skboost._star.base import BaseStarEnsemble
 class StarHistoryDisplay(Display):
     """The loss and the learning rate of every epoch, with the members' ends marked.
 
-    In the star net's epochs, which are shaded, the loss is the whole ensemble's.
+    In the star net's epochs, which are shaded, the loss is the whole ensemble's. Of
+    your own net's folds, the first is drawn.
 
     Parameters
     ----------
@@ -87,9 +88,10 @@ class StarHistoryDisplay(Display):
             raise ValueError(
                 "The history is empty: frozen members with star_epochs=0 train no net."
             )
-        ax, epochs = self._use_axes(ax), np.arange(1, len(self.history) + 1)
+        history = [record for record in self.history if not record.get("fold")]
+        ax, epochs = self._use_axes(ax), np.arange(1, len(history) + 1)
         member, star, rate, train, valid = (
-            np.array([record.get(key, np.nan) for record in self.history])
+            np.array([record.get(key, np.nan) for record in history])
             for key in ("member", "star", "lr", "train_loss", "valid_loss")
         )
         style = self._line_style(kwargs, label="training loss")

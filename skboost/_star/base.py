@@ -2,6 +2,7 @@
 
 import secrets
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from dataclasses import replace
 from importlib.util import find_spec
 from numbers import Integral
@@ -11,12 +12,22 @@ import numpy as np
 from numpy.typing import ArrayLike
 from sklearn.base import BaseEstimator, MetaEstimatorMixin, is_classifier, is_regressor
 from sklearn.frozen import FrozenEstimator
-from sklearn.utils import Tags, check_random_state, check_scalar
+from sklearn.utils import (
+    Tags,
+    check_consistent_length,
+    check_random_state,
+    check_scalar,
+)
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from skboost._loading import DefaultsOnLoadMixin
 from skboost._star.coding import Coding, Scaling
+from skboost._star.features import Features
+from skboost._star.folds import Fold, make_folds, number_distinct
 from skboost._star.hull import Array
+from skboost._star.inputs import Categories, as_rows, as_weights, numpy_only
+from skboost._star.plan import Data, Plan
+from skboost._star.rows import Rows, parts, row_shape
 
 
 class BaseStarEnsemble(DefaultsOnLoadMixin, MetaEstimatorMixin, BaseEstimator, ABC):
@@ -35,6 +46,7 @@ class BaseStarEnsemble(DefaultsOnLoadMixin, MetaEstimatorMixin, BaseEstimator, A
         n_jobs: int | None = None,
         random_state: int | np.random.RandomState | None = None,
         verbose: int = 0,
+        cv: Any = "auto",
     ) -> None:
         self.estimator = estimator
         self.n_members = n_members
@@ -46,16 +58,30 @@ class BaseStarEnsemble(DefaultsOnLoadMixin, MetaEstimatorMixin, BaseEstimator, A
         self.n_jobs = n_jobs
         self.random_state = random_state
         self.verbose = verbose
+        self.cv = cv
 
-    def fit(self, X: ArrayLike, y: ArrayLike) -> Self:
+    def fit(
+        self,
+        X: Any,
+        y: ArrayLike,
+        sample_weight: ArrayLike | None = None,
+        *,
+        groups: ArrayLike | None = None,
+    ) -> Self:
         """Make the members, then train the star net together with the weights.
 
         Parameters
         ----------
-        X : array-like of shape (n_samples, n_features, ...)
-            A table, images, or integer ids. It is cast to what the module takes.
+        X : array-like of shape (n_samples, n_features, ...) or dict of them
+            The default net takes a table as it is, with strings, categories and missing
+            values. Your own net takes numbers, images, integer ids or a dict of named
+            inputs, which are cast to what the module takes.
         y : array-like of shape (n_samples,) or (n_samples, n_outputs)
             The targets. Only a regressor takes several columns.
+        sample_weight : array-like of shape (n_samples,), default=None
+            How much each row counts, in training and in the choice of the weights.
+        groups : array-like of shape (n_samples,), default=None
+            Rows of one group are held out together. A splitter is handed them.
 
         Returns
         -------
@@ -67,29 +93,43 @@ class BaseStarEnsemble(DefaultsOnLoadMixin, MetaEstimatorMixin, BaseEstimator, A
                 f"{type(self).__name__} needs torch and skorch. Install the 'torch' "
                 'extra: pip install ".[torch]" in a clone of skboost.'
             )
-        from skboost._star.procedure import Plan, fit_star
+        before = vars(self).copy()
+        try:
+            self._fit(X, y, sample_weight, groups)
+        except BaseException:
+            self.__dict__ = before
+            raise
+        return self
+
+    def _fit(self, X: Any, y: Any, sample_weight: Any, groups: Any) -> None:
+        from skboost._star.procedure import fit_star
 
         self._check_parameters()
-        mix = self._resolve_mix()
-        rows, targets = validate_data(
-            self, X, y, allow_nd=True, multi_output=is_regressor(self)
-        )
-        rows = rows.astype(np.float64) if rows.dtype.kind == "O" else rows
-        coding, targets = self._encode(rows, targets)
-        if self.estimator is None:
-            outputs = Scaling.standardising(targets) if mix == "values" else Scaling()
-            coding = replace(
-                coding, inputs=Scaling.standardising(rows), outputs=outputs
+        for name in ("n_features_in_", "oof_prediction_", "oof_score_"):
+            vars(self).pop(name, None)  # not every fit sets them
+        plan = self._make_plan()
+        data = self._make_data(X, y, sample_weight, groups, plan)
+        ensemble = fit_star(self._prepare_net(data.coding), plan, data)
+        self._coding, self._mix = data.coding, plan.mix
+        self.estimators_ = [*self._frozen_members(), *ensemble.nets]
+        self.weights_ = ensemble.weights
+        self.history_ = ensemble.history
+        self.hull_gap_ = ensemble.hull_gap
+        if (predicted := ensemble.out_of_fold) is not None:
+            held = ~np.isnan(predicted[:, 0])
+            self.oof_prediction_ = data.coding.shaped(predicted)
+            self.oof_score_ = self._score(
+                data.y[held], predicted[held], data.weight[held]
             )
-        plan = Plan(
-            self.estimator,
-            self.members,
-            self.n_members if isinstance(self.members, str) else len(self.members),
+
+    def _make_plan(self) -> Plan:
+        return Plan(
+            self.members if isinstance(self.members, str) else "frozen",
+            len(self._frozen_members()) or self.n_members,
             self.weights,
-            mix,
+            self._resolve_mix(),
             self.epochs_per_member,
             self.star_epochs,
-            self.n_outputs_param,
             self.n_jobs,
             self.verbose,
             # Drawing from NumPy's global generator would not leave it as it was.
@@ -97,31 +137,96 @@ class BaseStarEnsemble(DefaultsOnLoadMixin, MetaEstimatorMixin, BaseEstimator, A
             if self.random_state is None
             else check_random_state(self.random_state).randint(2**31 - 1),
         )
-        ensemble = fit_star(plan, coding, X, rows, targets)
-        self._coding, self._mix = coding, mix
-        self.estimators_ = ensemble.estimators
-        self.weights_ = ensemble.weights
-        self.history_ = ensemble.history
-        self.hull_gap_ = ensemble.hull_gap
-        return self
+
+    def _make_data(
+        self, X: Any, y: Any, sample_weight: Any, groups: Any, plan: Plan
+    ) -> Data:
+        """Check the user's data, cut the folds, and fit the coding."""
+        from skboost._star.frozen import frozen_outputs
+        from skboost._star.seeding import seeded
+
+        rows = as_rows(X)
+        labels, coding, targets = self._read_targets(rows, y)
+        self._check_columns(X, reset=True)
+        if self.estimator is None:
+            if isinstance(rows, dict):
+                raise ValueError(
+                    "X is a dict of named inputs, which only your own net can take. "
+                    "Pass it as estimator, or make X one array or DataFrame."
+                )
+            coding = replace(coding, categories=Categories.find(X, rows))
+        numbers, weight = coding.numbers(rows), as_weights(sample_weight, len(targets))
+        folds = make_folds(
+            self._resolve_cv(plan), numbers, targets, labels, weight, groups, plan.seed
+        )
+        if self.estimator is None:
+            coding = _with_scales(coding, numbers, targets, weight, folds)
+        frozen = np.empty((len(self._frozen_members()), len(targets), coding.n_outputs))
+        for index, member in enumerate(self._frozen_members()):
+            with seeded(0):
+                frozen[index] = frozen_outputs(member, X, numbers, coding, index)
+        return Data(coding, numbers, targets, weight, folds, frozen)
+
+    @numpy_only
+    def _read_targets(self, X: Rows, y: Any) -> tuple[Array, Coding, Array]:
+        labels = validate_data(self, y=y, multi_output=is_regressor(self))
+        check_consistent_length(*parts(X), labels)
+        return labels, *self._encode(row_shape(X), labels)
+
+    def _check_columns(self, X: Any, *, reset: bool) -> None:
+        if not isinstance(X, Mapping):
+            validate_data(self, X, skip_check_array=True, reset=reset)
+
+    def _frozen_members(self) -> list[FrozenEstimator]:
+        return [] if isinstance(self.members, str) else list(self.members)
+
+    def _resolve_cv(self, plan: Plan) -> Any:
+        """Return ``cv``, which stays "auto" only where the rows are to decide."""
+        if not isinstance(self.cv, str):
+            return self.cv
+        check_option(self.cv, "cv, as a string,", ("auto",))
+        ours = self.estimator is None and plan.members != "frozen"
+        return "auto" if ours and plan.weights == "learned" else None
+
+    def _prepare_net(self, coding: Coding) -> Any:
+        from skboost._star.nets import prepare
+
+        if self.estimator is None:
+            return None
+        name = self.n_outputs_param
+        sizes = {} if name is None else {name: coding.n_outputs}
+        net = prepare(self.estimator, sizes, snapshots=self.members == "snapshot")
+        if net.max_epochs < 1 and self.epochs_per_member is None:
+            raise ValueError("The net's max_epochs must be at least 1.")
+        return net
 
     @abstractmethod
-    def _encode(self, X: Array, y: Array) -> tuple[Coding, Array]:
+    def _encode(self, shape: Any, y: Array) -> tuple[Coding, Array]:
         """Return the coding, and the targets as 2-D values or as class indices."""
 
     @abstractmethod
     def _resolve_mix(self) -> str:
         """Name what is averaged: "values", "logits" or "probabilities"."""
 
-    def _member_outputs(self, X: ArrayLike) -> Array:
+    @abstractmethod
+    def _score(self, y: Array, predicted: Array, weight: Array) -> float:
+        """Return what ``score`` would, for encoded targets and out-of-fold outputs."""
+
+    def _member_outputs(self, X: Any) -> Array:
         """Return every member's values or log-probabilities."""
         check_is_fitted(self)
-        from skboost._star.members import outputs_of
+        from skboost._star.frozen import frozen_outputs
+        from skboost._star.members import Member, check_finite
 
-        rows = validate_data(self, X, allow_nd=True, reset=False)
+        rows = as_rows(X)
+        self._check_columns(X, reset=False)
+        numbers = self._coding.numbers(rows)
+        inputs = self._coding.inputs.apply(numbers)
         return np.array(
             [
-                outputs_of(member, X, rows, self._coding, f"member {index}")
+                check_finite(member.run(inputs), f"member {index}")
+                if isinstance(member, Member)
+                else frozen_outputs(member, X, numbers, self._coding, index)
                 for index, member in enumerate(self.estimators_)
             ]
         )
@@ -171,7 +276,21 @@ class BaseStarEnsemble(DefaultsOnLoadMixin, MetaEstimatorMixin, BaseEstimator, A
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
         tags.input_tags.three_d_array = True
+        tags.input_tags.allow_nan = self.estimator is None
         return tags
+
+
+def _with_scales(
+    coding: Coding, X: Array, y: Array, weight: Array, folds: list[Fold]
+) -> Coding:
+    """Fit the default net's features and target scale to the distinct training rows."""
+    assert coding.categories is not None
+    rows = np.unique(np.concatenate([fold.train for fold in folds]))
+    rows = rows[weight[rows] > 0]
+    rows = rows[np.unique(number_distinct(X[rows], y[rows]), return_index=True)[1]]
+    outputs = Scaling.standardising(y[rows]) if coding.classes is None else Scaling()
+    inputs = Features(coding.categories.mask).fit(X[rows])
+    return replace(coding, inputs=inputs, outputs=outputs)
 
 
 def check_option(value: Any, name: str, options: tuple[str, ...]) -> None:

@@ -3,9 +3,9 @@
 from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike
 from sklearn.base import ClassifierMixin, RegressorMixin
 from sklearn.frozen import FrozenEstimator
+from sklearn.metrics import accuracy_score, r2_score
 from sklearn.utils import Tags, check_array
 from sklearn.utils.multiclass import check_classification_targets
 
@@ -22,8 +22,8 @@ class StarEnsembleRegressor(RegressorMixin, BaseStarEnsemble):
     Parameters
     ----------
     estimator : skorch.NeuralNet, default=None
-        The net to train copies of. None is a small MLP that sizes itself and scales
-        its own inputs and targets.
+        The net to train copies of. None is a net for tables, which sizes itself, scales
+        its inputs and targets, and takes strings, categories and missing values.
     n_members : int, default=5
         The number of members before the star net. A list of members sets it instead.
     members : "snapshot", "independent" or list of FrozenEstimator, default="snapshot"
@@ -32,36 +32,54 @@ class StarEnsembleRegressor(RegressorMixin, BaseStarEnsemble):
     weights : {"learned", "exact", "uniform"}, default="learned"
         "learned" is a softmax, trained with the star net. "exact" is that, followed
         by the minimiser of the training risk over the simplex. "uniform" weights are
-        fixed, so the star net fits what the members leave.
+        fixed, so the star net fits what the members leave. With folds, the other two
+        both end in the minimiser of the out-of-fold risk.
     epochs_per_member : int, default=None
-        None is the net's ``max_epochs``.
+        None is the net's ``max_epochs``. The default net takes 15, or with folds a
+        number that grows from member to member.
     star_epochs : int, default=None
-        None is the net's ``max_epochs``. With 0 there is no star net, and "learned"
-        weights stay uniform.
+        None is the net's ``max_epochs``, or 15 for the default net. With 0 there is no
+        star net, and without folds "learned" weights then stay uniform.
     n_outputs_param : str, default=None
         A parameter of the net to set to the number of outputs that y needs, such as
         ``"module__n_outputs"``.
     n_jobs : int, default=None
-        The number of independent members to train at once.
+        The number of folds of your own net, or else of independent members, to train
+        at once.
     random_state : int, RandomState instance or None, default=None
         Fixes the result, for any ``n_jobs``. Global generators are left as found.
     verbose : int, default=0
         Above 0, show one progress bar over all epochs.
+    cv : int, splitter, list of splits, None or "auto", default="auto"
+        The folds. Each trains its own members and star net, and the weights are fitted
+        on the rows that they hold out. One split alone is a validation set. None is
+        the poster's method, which fits the weights on the training rows. "auto" is 5
+        for the default net with "learned" weights, members that are not frozen and at
+        least 25 distinct rows, and None otherwise.
 
     Attributes
     ----------
     estimators_ : list of regressors
-        The members, then the star net. A net's torch module is its ``module``.
+        The members, then the star net. A net's torch module is its ``module``. With
+        folds, each is the average of one net from every fold.
     weights_ : ndarray of shape (`len(estimators_)`,)
         Their convex weights.
     history_ : list of dict
         One per epoch: "member" (an index into ``estimators_``), "star", the member's
         "epoch", its first "lr", and all that skorch recorded, such as "train_loss".
-        Star epochs add "weights", and their losses are the whole ensemble's.
+        Star epochs add "weights", and their losses are the whole ensemble's. The folds
+        of your own net follow one another, and add "fold". The default net records
+        their mean.
     hull_gap_ : float
-        The training MSE less its minimum over all convex weights of ``estimators_``.
+        The MSE less its minimum over all convex weights of ``estimators_``, out of fold
+        or else on the training rows.
+    oof_prediction_ : ndarray of shape (n_samples,) or (n_samples, n_outputs)
+        Each row as predicted by the folds that held it out, or NaN if none did. Only
+        with folds.
+    oof_score_ : float
+        The R² of those predictions. Only with folds.
     n_features_in_ : int
-        The number of columns of X.
+        The number of columns of X, unless it is a dict.
     feature_names_in_ : ndarray of shape (`n_features_in_`,)
         Their names, if they are all strings.
 
@@ -79,9 +97,7 @@ class StarEnsembleRegressor(RegressorMixin, BaseStarEnsemble):
     (6, True)
     """
 
-    def predict(
-        self, X: ArrayLike, return_std: bool = False
-    ) -> Array | tuple[Array, Array]:
+    def predict(self, X: Any, return_std: bool = False) -> Array | tuple[Array, Array]:
         """Return the weighted mean of the members' predictions.
 
         Parameters
@@ -109,13 +125,16 @@ class StarEnsembleRegressor(RegressorMixin, BaseStarEnsemble):
         variance = mix_predictions((outputs - mean) ** 2, self.weights_, "values")
         return shaped(mean), shaped(np.sqrt(variance))
 
-    def _encode(self, X: Array, y: Array) -> tuple[Coding, Array]:
+    def _encode(self, shape: Any, y: Array) -> tuple[Coding, Array]:
         values = check_array(y, ensure_2d=False, dtype=np.float64, input_name="y")
         values = values.reshape(len(y), -1)
-        return Coding(X.shape[1:], values.shape[1], flat=y.ndim == 1), values
+        return Coding(shape, values.shape[1], flat=y.ndim == 1), values
 
     def _resolve_mix(self) -> str:
         return "values"
+
+    def _score(self, y: Array, predicted: Array, weight: Array) -> float:
+        return float(r2_score(y, predicted, sample_weight=weight))
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
@@ -138,13 +157,21 @@ class StarEnsembleClassifier(ClassifierMixin, BaseStarEnsemble):
     mix : {"auto", "logits", "probabilities"}, default="auto"
         What the weights average. "auto" is probabilities for snapshots, whose logits
         grow over a long run, and logits otherwise.
+    cv : int, splitter, list of splits, None or "auto", default="auto"
+        As in :class:`StarEnsembleRegressor`. A number of folds is stratified.
 
     Attributes
     ----------
     classes_ : ndarray of shape (n_classes,)
         The class labels, sorted. The module's outputs are in this order.
     estimators_, weights_, history_, hull_gap_, n_features_in_, feature_names_in_
-        As in :class:`StarEnsembleRegressor`, with log loss as the risk.
+        As in :class:`StarEnsembleRegressor`, with log loss as the risk. The class
+        weights of the net's criterion count in it.
+    oof_prediction_ : ndarray of shape (n_samples, n_classes)
+        Each row's probabilities by the folds that held it out, or NaN if none did.
+        Only with folds.
+    oof_score_ : float
+        Their accuracy. Only with folds.
 
     See Also
     --------
@@ -174,6 +201,7 @@ class StarEnsembleClassifier(ClassifierMixin, BaseStarEnsemble):
         random_state: int | np.random.RandomState | None = None,
         verbose: int = 0,
         mix: str = "auto",
+        cv: Any = "auto",
     ) -> None:
         super().__init__(
             estimator,
@@ -186,6 +214,7 @@ class StarEnsembleClassifier(ClassifierMixin, BaseStarEnsemble):
             n_jobs=n_jobs,
             random_state=random_state,
             verbose=verbose,
+            cv=cv,
         )
         self.mix = mix
 
@@ -194,7 +223,7 @@ class StarEnsembleClassifier(ClassifierMixin, BaseStarEnsemble):
         """The class labels."""
         return self._coding.classes
 
-    def predict_proba(self, X: ArrayLike) -> Array:
+    def predict_proba(self, X: Any) -> Array:
         """Return the mixed probabilities.
 
         Parameters
@@ -212,7 +241,7 @@ class StarEnsembleClassifier(ClassifierMixin, BaseStarEnsemble):
         )
         return mixed / mixed.sum(axis=1, keepdims=True)
 
-    def predict(self, X: ArrayLike) -> Array:
+    def predict(self, X: Any) -> Array:
         """Return the most probable class.
 
         Parameters
@@ -228,12 +257,15 @@ class StarEnsembleClassifier(ClassifierMixin, BaseStarEnsemble):
         indices = self.predict_proba(X).argmax(axis=1)
         return self.classes_[indices]
 
-    def _encode(self, X: Array, y: Array) -> tuple[Coding, Array]:
+    def _encode(self, shape: Any, y: Array) -> tuple[Coding, Array]:
         check_classification_targets(y)
         classes, indices = np.unique(y, return_inverse=True)
         if len(classes) < 2:
             raise ValueError("y has 1 class, and a classifier needs at least 2.")
-        return Coding(X.shape[1:], len(classes), classes), indices
+        return Coding(shape, len(classes), classes), indices
+
+    def _score(self, y: Array, predicted: Array, weight: Array) -> float:
+        return float(accuracy_score(y, predicted.argmax(axis=1), sample_weight=weight))
 
     def _resolve_mix(self) -> str:
         check_option(self.mix, "mix", ("auto", "logits", "probabilities"))

@@ -28,33 +28,42 @@ def mix_predictions(predictions: Array, weights: Array, mix: str) -> Array:
     return log_softmax(mean, axis=1) if mix == "logits" else mean
 
 
-def risk(prediction: Array, targets: Array, mix: str) -> float:
+def risk(
+    prediction: Array, targets: Array, mix: str, row_weights: Array | None = None
+) -> float:
     """Return the mean squared error of values, or the log loss of class indices."""
     if mix == "values":
-        return float(np.mean((prediction - targets) ** 2))
-    return -float(np.mean(prediction[np.arange(len(targets)), targets]))
+        losses = np.mean((prediction - targets) ** 2, axis=1)
+    else:
+        losses = -prediction[np.arange(len(targets)), targets]
+    return float(np.average(losses, weights=row_weights))
 
 
-def best_weights(predictions: Array, targets: Array, mix: str) -> Array:
+def best_weights(
+    predictions: Array, targets: Array, mix: str, row_weights: Array | None = None
+) -> Array:
     """Return the weights on the simplex with the least risk."""
     n_members, n_rows = predictions.shape[:2]
+    share = np.ones(n_rows) if row_weights is None else row_weights
+    share = share / share.sum()
     if mix == "values":
-        return _nearest_to_origin((predictions - targets).reshape(n_members, -1).T)
+        errors = (predictions - targets) * np.sqrt(share)[:, None]
+        return _nearest_to_origin(errors.reshape(n_members, -1).T)
     own = predictions[:, np.arange(n_rows), targets]
 
     def loss(weights: Array) -> float:
-        return risk(mix_predictions(predictions, weights, mix), targets, mix)
+        return risk(mix_predictions(predictions, weights, mix), targets, mix, share)
 
     def of_probabilities(weights: Array) -> tuple[Array, Array]:
         ratios = np.exp(own - logsumexp(own, axis=0, b=weights[:, None]))
-        return -ratios.mean(axis=1), ratios @ ratios.T / n_rows
+        return -ratios @ share, (ratios * share) @ ratios.T
 
     def of_logits(weights: Array) -> tuple[Array, Array]:
         mixed = np.exp(mix_predictions(predictions, weights, mix))
         expected = np.sum(mixed * predictions, axis=2)
-        spread = np.sqrt(mixed) * (predictions - expected[:, :, None])
+        spread = np.sqrt(mixed * share[:, None]) * (predictions - expected[:, :, None])
         spread = spread.reshape(n_members, -1)
-        return np.mean(expected - own, axis=1), spread @ spread.T / n_rows
+        return (expected - own) @ share, spread @ spread.T
 
     derivatives = of_logits if mix == "logits" else of_probabilities
     return _newton(loss, derivatives, n_members)

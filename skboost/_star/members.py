@@ -2,23 +2,20 @@
 
 import contextlib
 import copy
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import ArrayLike
 from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
-from sklearn.frozen import FrozenEstimator
-from sklearn.utils import check_array
-from skorch import NeuralNet
+from sklearn.utils import gen_batches
 
 from skboost._star.coding import Coding
 from skboost._star.hull import Array
-from skboost._star.outputs import as_input, first, to_common
-from skboost._star.seeding import seeded
-
-# The least probability that a member of another kind may give: 0 has no logarithm.
-PROBABILITY_FLOOR = 1e-15
+from skboost._star.inputs import as_rows
+from skboost._star.outputs import as_input, average, first, to_common
+from skboost._star.rows import Rows, count, each, take
 
 
 class Member(BaseEstimator):
@@ -32,7 +29,7 @@ class Member(BaseEstimator):
         module: torch.nn.Module,
         coding: Coding,
         form: str,
-        dtype: torch.dtype,
+        dtype: Any,
         batch_size: int,
         device: str,
     ) -> None:
@@ -49,9 +46,11 @@ class Member(BaseEstimator):
 
     def outputs(self, X: Any) -> Array:
         """Return values or log-probabilities, of shape (n_rows, n_outputs)."""
-        X = check_array(X, allow_nd=True, input_name="X")
-        self.coding.check_shape(X)
-        X, device = self.coding.inputs.apply(X), torch.device(self.device)
+        return self.run(self.coding.inputs.apply(self.coding.numbers(as_rows(X))))
+
+    def run(self, X: Any) -> Array:
+        """Return ``outputs`` for rows that the coding has made ready."""
+        device = torch.device(self.device)
         if device.type == "cuda" and (device.index or 0) < torch.cuda.device_count():
             return self._run(
                 copy.deepcopy(self.module).to(device), X, self.dtype, device
@@ -59,7 +58,7 @@ class Member(BaseEstimator):
         device = torch.device("cpu")
         # In float32, a row's output depends slightly on the rest of its batch. Tables
         # are cheap enough to keep the user's float64, unless the module casts inside.
-        if X.dtype == np.float64 and X.ndim == 2:
+        if not isinstance(X, dict) and X.dtype == np.float64 and X.ndim == 2:
             dtype = torch.float64 if self.dtype.is_floating_point else self.dtype
             with contextlib.suppress(RuntimeError):
                 return self._run(copy.deepcopy(self.module).double(), X, dtype, device)
@@ -68,13 +67,16 @@ class Member(BaseEstimator):
     def _run(
         self,
         module: torch.nn.Module,
-        X: Array,
-        dtype: torch.dtype,
+        X: Rows,
+        dtype: Any,
         device: torch.device,
     ) -> Array:
-        batches = as_input(X, dtype).split(self.batch_size)
-        with torch.no_grad(), seeded(0, device):
-            output = torch.cat([first(module(rows.to(device))) for rows in batches])
+        def forward(batch: slice) -> torch.Tensor:
+            rows = each(lambda part: part.to(device), as_input(take(X, batch), dtype))
+            return first(module(**rows) if isinstance(rows, dict) else module(rows))
+
+        with torch.no_grad():
+            output = torch.cat([*map(forward, gen_batches(count(X), self.batch_size))])
         return self.coding.outputs.undo(to_common(output, self.form).cpu().numpy())
 
     def __sklearn_is_fitted__(self) -> bool:
@@ -106,52 +108,43 @@ class MemberClassifier(ClassifierMixin, Member):
         return self.classes_[self.outputs(X).argmax(axis=1)]
 
 
-def outputs_of(member: Any, given: Any, X: Array, coding: Coding, name: str) -> Array:
-    """Return any member's finite outputs; ``given`` is ``X`` as the user holds it."""
-    if isinstance(member, Member):
-        outputs = member.outputs(X)
-    else:
-        outputs = _frozen_outputs(member, given, X, coding, name)
+class FoldAverage(torch.nn.Module):
+    """The mean of one module from each fold, as values or log-probabilities."""
+
+    def __init__(self, members: Sequence[Member], mix: str) -> None:
+        super().__init__()
+        self.folds = torch.nn.ModuleList(member.module for member in members)
+        self.forms, self.mix = [member.form for member in members], mix
+
+    def forward(self, /, *inputs: Any, **named: Any) -> torch.Tensor:
+        """Run every fold's module, and mix them as the ensemble mixes its members."""
+        outputs = [
+            to_common(first(module(*inputs, **named)), form)
+            for module, form in zip(self.folds, self.forms, strict=True)
+        ]
+        return average(torch.stack(outputs), self.mix)
+
+
+def make_member(module: torch.nn.Module, coding: Coding, *settings: Any) -> Member:
+    """Return a regressor or a classifier, with the other arguments of ``Member``."""
+    kind = MemberRegressor if coding.classes is None else MemberClassifier
+    return kind(module, coding, *settings)
+
+
+def average_folds(members: Sequence[Member], mix: str) -> Member:
+    """Return one member in place of its nets in all the folds."""
+    one, form = members[0], "values" if mix == "values" else "logits"
+    if len(members) == 1:
+        return one
+    module = FoldAverage(members, mix).eval()
+    return make_member(module, one.coding, form, one.dtype, one.batch_size, one.device)
+
+
+def check_finite(outputs: Array, name: str) -> Array:
+    """Return the ``outputs`` of a member, or raise if they are not finite."""
     if not np.isfinite(outputs).all():
         raise FloatingPointError(
             f"The predictions of {name} are not finite. If it diverged in training, "
             "lower lr. Otherwise look for extreme values in X, and scale it."
         )
     return outputs
-
-
-def _frozen_outputs(
-    member: FrozenEstimator, given: Any, X: Array, coding: Coding, name: str
-) -> Array:
-    if isinstance(net := member.estimator, NeuralNet):
-        if net.get_params_for("iterator_valid").get("shuffle"):
-            raise ValueError(
-                f"{name} shuffles its predictions: unset iterator_valid__shuffle."
-            )
-        # skorch converts neither DataFrames nor float64.
-        ids = any(isinstance(m, torch.nn.Embedding) for m in net.module_.modules())
-        given = (
-            X
-            if ids and X.dtype.kind == "i"
-            else as_input(X, next(net.module_.parameters()).dtype)
-        )
-    if coding.classes is None:
-        with seeded(0):
-            values = np.asarray(member.predict(given)).reshape(len(X), -1)
-        if values.shape[1] != coding.n_outputs:
-            raise ValueError(
-                f"{name} has {values.shape[1]} output(s), but y has {coding.n_outputs}."
-            )
-        return values if values.dtype.kind == "f" else values.astype(np.float64)
-    if not hasattr(member, "predict_proba"):
-        raise ValueError(f"{name} has no predict_proba: use CalibratedClassifierCV.")
-    order = np.argsort(member.classes_)
-    if member.classes_[order].tolist() != coding.classes.tolist():
-        raise ValueError(
-            f"{name} has the classes {member.classes_}, but y has {coding.classes}. "
-            "Fit every member on the same classes."
-        )
-    with seeded(0):
-        return np.log(
-            np.maximum(member.predict_proba(given)[:, order], PROBABILITY_FLOOR)
-        )

@@ -12,6 +12,7 @@ from skorch.dataset import Dataset, ValidSplit
 from torch.utils.data import DataLoader, Subset
 
 from skboost._star.hull import Array
+from skboost._star.rows import Rows
 
 # The last three only make a DataLoader faster, and batches here are slices in memory.
 LOADER_OPTIONS = {
@@ -25,8 +26,8 @@ CHECKPOINTS = (
 )
 
 
-def prepare(net: Any, *, snapshots: bool) -> NeuralNet:
-    """Return a quiet, unfitted copy of ``net``, or say what cannot be honoured."""
+def prepare(net: Any, sizes: dict[str, int], *, snapshots: bool) -> NeuralNet:
+    """Return a quiet, unfitted copy with these ``sizes``, or say what is amiss."""
     _refuse_unsupported(net)
     if net.initialized_ and not isinstance(net.module, torch.nn.Module):
         _warn(
@@ -60,7 +61,8 @@ def prepare(net: Any, *, snapshots: bool) -> NeuralNet:
             "this, or ValidSplit(0.2) to hold them out."
         )
         net.train_split = None
-    return net
+    net.device = net.device or "cpu"
+    return net.set_params(**sizes)
 
 
 def has_scheduler(net: NeuralNet) -> bool:
@@ -68,17 +70,28 @@ def has_scheduler(net: NeuralNet) -> bool:
     return any(isinstance(c, callbacks.LRScheduler) for _, c in _callbacks(net))
 
 
-def split_rows(net: NeuralNet, X: Array, y: Array) -> tuple[Array, Array]:
-    """Return the training and validation rows of the net's ``train_split``."""
+def split_rows(net: NeuralNet, X: Rows, y: Array, weight: Array) -> tuple[Array, Array]:
+    """Return the training and validation rows of ``train_split`` that have weight."""
     if not net.train_split:
-        return np.arange(len(X)), np.arange(0)
+        return np.flatnonzero(weight), np.arange(0)
     parts = net.train_split(Dataset(X, y), y)
     if not all(isinstance(part, Subset) for part in parts):
         raise ValueError(
             "train_split must choose among the rows of X. Add your validation rows to "
             "X, and use ValidSplit(sklearn.model_selection.PredefinedSplit(...))."
         )
-    return np.asarray(parts[0].indices), np.asarray(parts[1].indices)
+    train, valid = (np.asarray(part.indices) for part in parts)
+    if max(train.max(), valid.max()) >= len(y):
+        raise ValueError(
+            "train_split names more rows than there are. With cv it splits each fold's "
+            "training rows: use a share, such as ValidSplit(0.2)."
+        )
+    train, valid = train[weight[train] > 0], valid[weight[valid] > 0]
+    if not len(train) or not len(valid):
+        raise ValueError(
+            "One side of train_split has no row with a sample_weight above zero."
+        )
+    return train, valid
 
 
 def _refuse_unsupported(net: Any) -> None:

@@ -11,6 +11,7 @@ from torch.nn import functional
 
 from skboost._star.coding import Coding
 from skboost._star.hull import Array
+from skboost._star.rows import Rows, each, row_shape, take
 
 
 def first(output: Any) -> Tensor:
@@ -46,11 +47,26 @@ def from_common(common: Tensor, form: str, like: Tensor) -> Tensor:
     return common if common.shape == like.shape else common.reshape(like.shape)
 
 
-def as_input(X: Array, dtype: torch.dtype) -> Tensor:
-    """Return a tensor of ``dtype`` that shares nothing with ``X``."""
+def combine(outputs: Tensor, weights: Tensor, mix: str) -> Tensor:
+    """Mix values or log-probabilities along the first axis, as ``weights`` broadcast."""
+    if mix == "probabilities":
+        return torch.logsumexp(outputs + weights.log(), dim=0)
+    mean = torch.sum(outputs * weights, dim=0)
+    return mean.log_softmax(dim=-1) if mix == "logits" else mean
+
+
+def average(outputs: Tensor, mix: str) -> Tensor:
+    """Mix along the first axis with equal weights."""
+    return combine(outputs, outputs.new_tensor(1 / len(outputs)), mix)
+
+
+def as_input(X: Rows, dtype: Any) -> Any:
+    """Return tensors that share nothing with ``X``; named inputs have a dtype each."""
+    if isinstance(X, dict):
+        return {name: as_input(part, dtype[name]) for name, part in X.items()}
     if not dtype.is_floating_point and X.dtype.kind == "f" and np.any(X % 1):
         raise ValueError("The module takes integer ids, but X has fractions.")
-    return torch.tensor(np.ascontiguousarray(X), dtype=dtype)
+    return torch.as_tensor(X.copy(), dtype=dtype)
 
 
 @dataclass(frozen=True)
@@ -61,7 +77,7 @@ class Wiring:
     input: "values", "logits", "probabilities", or a binary "logit" or "probability".
     """
 
-    input_dtype: torch.dtype
+    input_dtype: Any
     output_dtype: torch.dtype
     gives: str
     expects: str
@@ -75,9 +91,9 @@ class Wiring:
         return as_input(y, self.output_dtype).reshape(-1, *self.output_shape)
 
 
-def find_wiring(net: NeuralNet, X: Array, coding: Coding) -> Wiring:
+def find_wiring(net: NeuralNet, X: Rows, coding: Coding) -> Wiring:
     """Learn the wiring of an initialised net by running it on a few rows."""
-    dtype, output = _probe(net, X[:8])
+    dtype, output = probe(net, take(X, slice(8)))
     if not isinstance(output, Tensor):
         raise ValueError(
             f"The module returns a {type(output).__name__}. Return a tensor, or a "
@@ -99,22 +115,29 @@ def find_wiring(net: NeuralNet, X: Array, coding: Coding) -> Wiring:
     return Wiring(dtype, output.dtype, gives, expects, tuple(output.shape[1:]))
 
 
-def _probe(net: NeuralNet, X: Array) -> tuple[torch.dtype, Any]:
+def probe(net: NeuralNet, X: Rows) -> tuple[Any, Any]:
     """Return the input dtype that the module takes, and its output."""
-    module = net.module_.eval()
-    floats = (p.dtype for p in module.parameters() if p.is_floating_point())
-    dtypes = [next(floats, torch.float32)]
-    if any(isinstance(m, nn.Embedding | nn.EmbeddingBag) for m in module.modules()):
-        dtypes.append(torch.int64)
-    for dtype in dtypes:
+    for dtype in input_dtypes(net.module_.eval(), X):
         try:
             with torch.no_grad():
                 return dtype, first(net.infer(as_input(X, dtype)))
-        except RuntimeError as error:
+        except (RuntimeError, TypeError) as error:
             failure = error
     raise ValueError(
-        f"The module cannot take rows of shape {X.shape[1:]}: {failure}"
+        f"The module cannot take rows of shape {row_shape(X)}: {failure}"
     ) from failure
+
+
+def input_dtypes(module: nn.Module, X: Rows) -> list[Any]:
+    """Return the dtypes in which a module may take ``X``, the likeliest first."""
+    floats = (p.dtype for p in module.parameters() if p.is_floating_point())
+    real = next(floats, torch.float32)
+    if isinstance(X, dict):  # ids and masks keep their kind, unless all are numbers
+        kinds = {"i": torch.int64, "u": torch.int64, "b": torch.bool}
+        kept = each(lambda part: kinds.get(part.dtype.kind, real), X)
+        return [kept, dict.fromkeys(X, real)]
+    ids = any(isinstance(m, nn.Embedding | nn.EmbeddingBag) for m in module.modules())
+    return [real, torch.int64] if ids else [real]
 
 
 def _classifier_forms(net: NeuralNet, output: Tensor) -> tuple[str, str]:

@@ -1,0 +1,144 @@
+"""Star's defaults against other models for tables, and what each of its parts brings.
+
+Usage: python benchmarks/star_default.py FOLDER
+
+Each fit's result is kept in FOLDER, so a run that was stopped goes on where it was.
+"""
+
+import json
+import sys
+import time
+import warnings
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import star_table_rivals as rivals
+import torch
+from report import print_header, print_row
+from scipy.stats import gmean
+from sklearn.metrics import log_loss, mean_squared_error
+from star_tables import CLASSIFICATION, REGRESSION
+
+from skboost import StarEnsembleClassifier, StarEnsembleRegressor
+
+
+def star(X, classes, seed, **settings):
+    kind = StarEnsembleClassifier if classes else StarEnsembleRegressor
+    return kind(random_state=seed, **settings)
+
+
+# Each method's maker, its number of seeds, and the rows of the largest table it gets.
+METHODS = {
+    "star": (star, 3, 20_000),
+    "trees": (rivals.trees, 3, 20_000),
+    "linear": (rivals.linear, 3, 20_000),
+    "catboost": (rivals.catboost, 1, 1500),
+    "tabm": (rivals.tabm, 1, 1500),
+    "realmlp": (rivals.realmlp, 1, 1500),
+    "plain_mlp": (rivals.plain_mlp, 3, 3000),
+    "no_folds": (partial(star, cv=None), 3, 3000),
+    "no_star_net": (partial(star, star_epochs=0), 3, 3000),
+}
+ABLATION = {
+    "plain_mlp": "`cv=None`, and a plain MLP",
+    "no_folds": "`cv=None`",
+    "equal_weights": "the same six nets, with equal weights",
+    "no_star_net": "`star_epochs=0`",
+}
+
+
+def fits():
+    for table in REGRESSION + CLASSIFICATION:
+        n_rows = len(table.load()[1])
+        for method, (_, n_seeds, max_rows) in METHODS.items():
+            if n_rows <= max_rows:
+                yield from ((method, table, seed) for seed in range(n_seeds))
+
+
+def measure(folder, method, table, seed):
+    """Return the test loss, and the CPU seconds of the fit."""
+    path = Path(folder, f"{method}-{table.item}-{seed}.json")
+    if not path.exists():
+        X, X_test, y, y_test = table.split(seed)
+        model = METHODS[method][0](X, table.classes, seed)
+
+        def loss():
+            if table.classes:
+                return log_loss(y_test, model.predict_proba(X_test))
+            return mean_squared_error(y_test, model.predict(X_test))
+
+        start = time.process_time()
+        model.fit(X, y)
+        result = {"seconds": time.process_time() - start, "loss": loss()}
+        if method == "star":
+            model.weights_ = np.full(6, 1 / 6)
+            result["equal_weights"] = loss()
+        path.write_text(json.dumps(result))
+    return json.loads(path.read_text())
+
+
+def over_seeds(ratios):
+    """Format the geometric mean over tables, with its spread over the seeds."""
+    by_seed = ratios.dropna().groupby("seed").agg(gmean)
+    return f"{gmean(by_seed):.3f} ± {by_seed.std():.3f}"
+
+
+def report_tables(loss, seconds):
+    for name, tables in ("MSE", REGRESSION), ("log loss", CLASSIFICATION):
+        print_header(
+            "table", "rows", f"{name} / trees", "/ linear", "/ the better", "seconds"
+        )
+        for table in tables:
+            own = loss.loc[table.item]
+            ratios = [own["star"] / own[rival] for rival in ("trees", "linear")]
+            print_row(
+                table.item,
+                f"{len(table.load()[1]):,}",
+                *map(over_seeds, ratios),
+                f"{max(map(gmean, ratios)):.3f}",
+                f"{seconds.loc[table.item, 'star'].mean():.1f}",
+            )
+        own = loss.loc[[table.item for table in tables]]
+        ratios = [own["star"] / own[rival] for rival in ("trees", "linear")]
+        print_row("**all**", "", *map(over_seeds, ratios), "", "")
+
+
+def report_rivals(loss, seconds):
+    names = ["star", "tabm", "realmlp", "catboost"]
+    loss = loss.dropna(subset=names)
+    ratios = loss[names].div(loss["trees"], axis=0)
+    print_header("table", *names)
+    for (table, _), row in ratios.iterrows():
+        print_row(table, *(f"{cell:.3f}" for cell in row))
+    for name, tables in ("MSE", REGRESSION), ("log loss", CLASSIFICATION):
+        kind = ratios.index.isin([table.item for table in tables], level="table")
+        print_row(f"**{name}**", *(f"{cell:.3f}" for cell in gmean(ratios[kind])))
+    times = seconds.loc[loss.index, names]
+    print_row("**seconds in all**", *(f"{cell:.0f}" for cell in times.sum()))
+
+
+def report_ablation(loss):
+    loss = loss.dropna(subset=list(ABLATION))
+    values = loss.index.isin([table.item for table in REGRESSION], level="table")
+    print_header("setting", "MSE", "log loss")
+    for method, name in ABLATION.items():
+        ratios = loss[method] / loss["star"]
+        print_row(name, over_seeds(ratios[values]), over_seeds(ratios[~values]))
+
+
+if __name__ == "__main__":
+    torch.set_num_threads(1)
+    warnings.simplefilter("ignore")
+    Path(sys.argv[1]).mkdir(exist_ok=True)
+    results = pd.DataFrame(
+        {"method": method, "table": table.item, "seed": seed}
+        | measure(sys.argv[1], method, table, seed)
+        for method, table, seed in fits()
+    )
+    wide = results.set_index(["table", "seed", "method"]).unstack(sort=False)
+    loss = wide["loss"].assign(equal_weights=wide["equal_weights", "star"])
+    report_tables(loss, wide["seconds"])
+    report_rivals(loss, wide["seconds"])
+    report_ablation(loss)

@@ -1,0 +1,122 @@
+"""Other models for tables, at their defaults, with what each needs to take a table.
+
+Three of them need ``pip install pytabkit catboost``.
+"""
+
+import numpy as np
+import torch
+from sklearn import ensemble, linear_model
+from sklearn.compose import (
+    TransformedTargetRegressor,
+    make_column_selector,
+    make_column_transformer,
+)
+from sklearn.impute import SimpleImputer
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import FunctionTransformer, OneHotEncoder, StandardScaler
+from skorch import NeuralNet
+from torch import nn
+
+from skboost import StarEnsembleClassifier, StarEnsembleRegressor
+
+NUMBERS = make_column_selector(dtype_include="number")
+
+
+def numeric(model):
+    """Give ``model`` imputed and standardised numbers, and one-hot categories."""
+    imputer = SimpleImputer(strategy="median", add_indicator=True)
+    columns = make_column_transformer(
+        (make_pipeline(imputer, StandardScaler()), NUMBERS),
+        remainder=OneHotEncoder(handle_unknown="ignore", sparse_output=False),
+    )
+    return make_pipeline(columns, model)
+
+
+def complete(model):
+    """Give ``model`` imputed numbers, and the categories as they are."""
+    columns = make_column_transformer(
+        (SimpleImputer(strategy="median", add_indicator=True), NUMBERS),
+        remainder=FunctionTransformer(name_missing_categories),
+        verbose_feature_names_out=False,
+    )
+    return make_pipeline(columns.set_output(transform="pandas"), model)
+
+
+def name_missing_categories(X):
+    return X.astype(object).fillna("missing").astype(str).astype("category")
+
+
+def trees(X, classes, seed):
+    if classes:
+        return ensemble.HistGradientBoostingClassifier(random_state=seed)
+    return ensemble.HistGradientBoostingRegressor(random_state=seed)
+
+
+def linear(X, classes, seed):
+    if classes:
+        return numeric(
+            linear_model.LogisticRegressionCV(scoring="neg_log_loss", max_iter=300)
+        )
+    return numeric(linear_model.RidgeCV(np.logspace(-3, 4, 15)))
+
+
+def perceptron(n_outputs):
+    hidden = [[nn.LazyLinear(128), nn.SiLU(), nn.Dropout(0.1)] for _ in range(2)]
+    return nn.Sequential(*hidden[0], *hidden[1], nn.Linear(128, n_outputs))
+
+
+def plain_mlp(X, classes, seed):
+    """The poster's method with an ordinary MLP, on standardised columns."""
+    net = NeuralNet(
+        perceptron,
+        criterion=nn.CrossEntropyLoss if classes else nn.MSELoss,
+        optimizer=torch.optim.AdamW,
+        optimizer__weight_decay=0.1,
+        lr=0.003,
+        max_epochs=15,
+        batch_size=min(max(32, len(X) // 32), 512),
+        train_split=None,
+    )
+    kind = StarEnsembleClassifier if classes else StarEnsembleRegressor
+    star = kind(net, n_outputs_param="module__n_outputs", random_state=seed)
+    model = numeric(make_pipeline(StandardScaler(), star))
+    if classes:
+        return model
+    return TransformedTargetRegressor(model, transformer=StandardScaler())
+
+
+def catboost(X, classes, seed):
+    from catboost import CatBoostClassifier, CatBoostRegressor
+
+    kind = CatBoostClassifier if classes else CatBoostRegressor
+    return complete(
+        kind(
+            cat_features=list(X.select_dtypes("category")),
+            random_seed=seed,
+            thread_count=1,
+            allow_writing_files=False,
+            verbose=0,
+        )
+    )
+
+
+def tabm(X, classes, seed):
+    from pytabkit import TabM_D_Classifier, TabM_D_Regressor
+
+    kind = TabM_D_Classifier if classes else TabM_D_Regressor
+    return complete(kind(num_emb_type="pwl", **pytabkit_settings(classes, seed)))
+
+
+def realmlp(X, classes, seed):
+    from pytabkit import RealMLP_TD_Classifier, RealMLP_TD_Regressor
+
+    settings = pytabkit_settings(classes, seed)
+    if classes:  # its label smoothing serves accuracy, and costs log loss
+        return complete(RealMLP_TD_Classifier(use_ls=False, **settings))
+    return complete(RealMLP_TD_Regressor(**settings))
+
+
+def pytabkit_settings(classes, seed):
+    """Stop early on the measure that is reported."""
+    metric = "cross_entropy" if classes else "rmse"
+    return {"random_state": seed, "n_threads": 1, "val_metric_name": metric}

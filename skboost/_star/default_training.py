@@ -1,0 +1,171 @@
+"""Train the default net's folds together, with random generators of their own."""
+
+import copy
+import math
+import time
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from sklearn.linear_model import RidgeCV
+from torch import Tensor
+
+from skboost._star.default_net import WIDTH, FoldNets
+from skboost._star.hull import Array
+from skboost._star.inputs import numpy_only
+from skboost._star.outputs import combine
+from skboost._star.plan import History, Progress
+
+RATE, WEIGHT_DECAY, DROPOUT = 0.01, 0.15, 0.1
+STEPS_PER_EPOCH, MIN_BATCH, MAX_BATCH = 8, 32, 256
+RIDGE_PENALTIES = np.logspace(-2, 4, 13)
+
+
+@dataclass(frozen=True)
+class Sample:
+    """The features and scaled targets of distinct rows, and their weight in each fold.
+
+    ``weight`` has the shape (n_folds, n_rows), and is 0 where a fold does not train.
+    """
+
+    X: Array
+    y: Array
+    weight: Array
+
+
+class FoldTrainer:
+    """The folds' nets and their optimiser, which go on from one ``run`` to the next.
+
+    All of it lives on the ``device``, and only an epoch's loss is read back.
+    """
+
+    def __init__(
+        self,
+        sample: Sample,
+        shape: tuple[Any, ...],
+        device: torch.device,
+        seed: int,
+        progress: Progress | None,
+    ) -> None:
+        self.rng, self.progress = np.random.default_rng(seed), progress or int
+        self.device = device
+        self.history: History = []
+        self.net = FoldNets(len(sample.weight), *shape, self.rng).to(device)
+        self.rows = [np.flatnonzero(weight) for weight in sample.weight]
+        sizes = np.array([[len(rows)] for rows in self.rows])
+        weight = sample.weight / sample.weight.sum(axis=1, keepdims=True) * sizes
+        for fold, rows in enumerate(self.rows):
+            self._start(fold, sample.X[rows], sample.y[rows], weight[fold, rows])
+        self.X, self.weight = self._tensor(sample.X), self._tensor(weight)
+        self.y = self._tensor(sample.y)
+
+        size = np.clip(math.ceil(sizes.max() / STEPS_PER_EPOCH), MIN_BATCH, MAX_BATCH)
+        self.n_steps = math.ceil(sizes.max() / size)
+        self.batch_size = math.ceil(sizes.max() / self.n_steps)
+        # A slice of one long mask is far cheaper than drawing a mask for every batch.
+        n_units = len(self.rows) * self.batch_size * WIDTH
+        kept = self.rng.random(n_units + 2**16) >= DROPOUT
+        self.mask = self._tensor(kept / (1 - DROPOUT))
+
+        others = [*self.net.biases, self.net.scales, self.net.linear]
+        groups = [{"params": self.net.weights}, {"params": others, "weight_decay": 0}]
+        self.optimizer = torch.optim.AdamW(
+            groups, betas=(0.9, 0.95), weight_decay=WEIGHT_DECAY, fused=True
+        )
+
+    def run(self, index: int, epochs: int) -> FoldNets:
+        """Train member ``index`` for one cosine cycle, and return a copy of it."""
+        for epoch in range(epochs):
+            self._run_epoch(index, epoch, epochs, None, None)
+        return self._snapshot()
+
+    def run_star(self, members: Tensor, epochs: int, *, learn: bool) -> FoldNets:
+        """Train the star net, and each fold's own weights if they are to ``learn``.
+
+        ``members`` holds outputs of the shape (n_members, n_folds, n_rows, n_outputs).
+        """
+        logits = members.new_zeros(len(members) + 1, len(self.rows), 1, 1)
+        if learn:
+            group = {"params": [logits.requires_grad_()], "weight_decay": 0}
+            self.optimizer.add_param_group(group)
+        for epoch in range(epochs):
+            self._run_epoch(len(members), epoch, epochs, members, logits)
+        return self._snapshot()
+
+    def _run_epoch(
+        self,
+        index: int,
+        epoch: int,
+        epochs: int,
+        members: Tensor | None,
+        logits: Tensor | None,
+    ) -> None:
+        start, total = time.perf_counter(), self.X.new_zeros(())
+        folds = torch.arange(len(self.rows), device=self.device)[:, None]
+        done = (epoch + np.arange(self.n_steps) / self.n_steps) / epochs
+        rates = (RATE * (1 + np.cos(np.pi * done)) / 2).tolist()
+        for rate, rows in zip(rates, self._batches(), strict=True):
+            X = torch.nn.functional.embedding(rows, self.X)
+            output = self.net.each_fold(X, self._drop)
+            if members is not None and logits is not None:
+                both = torch.cat([members[:, folds, rows], output[None]])
+                output = combine(both, logits.softmax(dim=0), self.net.mix)
+            loss = torch.mean(self._losses(output, rows) * self.weight.gather(1, rows))
+            for group in self.optimizer.param_groups:
+                group["lr"] = rate
+            self.optimizer.zero_grad()
+            loss.backward()
+            self.optimizer.step()
+            total += loss.detach()
+        record: dict[str, Any] = {
+            "member": index,
+            "star": logits is not None,
+            "epoch": epoch + 1,
+            "lr": rates[0],
+            "train_loss": float(total) / self.n_steps,
+            "dur": time.perf_counter() - start,
+        }
+        if logits is not None:
+            weights = logits.detach().cpu().double().softmax(dim=0).mean(dim=1)
+            record["weights"] = weights.numpy().ravel()
+        self.history.append(record)
+        self.progress(1)
+
+    def _losses(self, output: Tensor, rows: Tensor) -> Tensor:
+        if self.net.mix == "values":
+            return (output - self.y[rows]).square().mean(dim=2)
+        return -output.gather(2, self.y[rows][:, :, None])[:, :, 0]
+
+    def _batches(self) -> Tensor:
+        """Return (n_steps, n_folds, batch_size) rows; a smaller fold starts over."""
+        shape = self.n_steps, self.batch_size
+        order = [np.resize(self.rng.permutation(rows), shape) for rows in self.rows]
+        return self._tensor(np.stack(order, axis=1))
+
+    def _drop(self, hidden: Tensor) -> Tensor:
+        start = self.rng.integers(len(self.mask) - hidden.numel())
+        return hidden * self.mask[start : start + hidden.numel()].view_as(hidden)
+
+    @numpy_only
+    def _start(self, fold: int, X: Array, y: Array, weight: Array) -> None:
+        """Start at the classes' shares or at ridge, which nets are slow to match."""
+        n_plain, n_outputs = self.net.n_plain, self.net.linear.shape[2]
+        coef = np.zeros((n_outputs, n_plain))
+        if y.ndim == 1:
+            intercept = np.log((np.bincount(y, weight, n_outputs) + 1) / len(y))
+        elif len(y) == 1:
+            intercept = y[0]
+        else:
+            ridge = RidgeCV(RIDGE_PENALTIES, alpha_per_target=True)
+            ridge.fit(X[:, :n_plain], y, sample_weight=weight)
+            coef, intercept = ridge.coef_.reshape(coef.shape), ridge.intercept_
+        self.net.start_at(fold, self._tensor(coef.T), self._tensor(intercept))
+
+    def _tensor(self, values: Array) -> Tensor:
+        dtype = torch.float32 if values.dtype.kind == "f" else torch.int64
+        return torch.tensor(values, dtype=dtype, device=self.device)
+
+    def _snapshot(self) -> FoldNets:
+        self.optimizer.zero_grad()
+        return copy.deepcopy(self.net).cpu().eval()

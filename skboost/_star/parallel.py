@@ -1,0 +1,54 @@
+"""Train nets over joblib's workers, with one progress bar."""
+
+import os
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import torch
+from joblib import effective_n_jobs
+from sklearn.utils import gen_batches
+from sklearn.utils.parallel import Parallel, delayed
+
+from skboost._star.plan import Progress
+
+Result = TypeVar("Result")
+
+
+def run_all(
+    function: Callable[..., Result],
+    tasks: Sequence[tuple[Any, ...]],
+    epochs: Sequence[int],
+    n_jobs: int | None,
+    progress: Progress | None,
+) -> list[Result]:
+    """Return ``function(*task, progress)`` for each task, which takes its ``epochs``."""
+    n_workers = effective_n_jobs(n_jobs)
+    if n_workers == 1 or len(tasks) == 1:
+        return [function(*task, progress) for task in tasks]
+    results: list[Result] = []
+    threads = torch.get_num_threads()
+    with Parallel(n_jobs) as parallel:
+        # Not every backend yields results as they come, so the bar moves by rounds.
+        for batch in gen_batches(len(tasks), n_workers if progress else len(tasks)):
+            results += parallel(
+                delayed(_run)(function, task, threads) for task in tasks[batch]
+            )
+            if progress:
+                progress(sum(epochs[batch]))
+    return results
+
+
+def _run(
+    function: Callable[..., Result], task: tuple[Any, ...], threads: int
+) -> Result:
+    # Sums round differently over more threads, so a worker uses as many as its parent.
+    # But OpenMP's threads do not survive a fork, and torch would wait for them forever.
+    own_threads = torch.get_num_threads()
+    torch.set_num_threads(threads if os.getpid() == _IMPORTED_BY else 1)
+    try:
+        return function(*task, None)
+    finally:
+        torch.set_num_threads(own_threads)
+
+
+_IMPORTED_BY = os.getpid()
