@@ -17,9 +17,9 @@ from skboost._star.parallel import run_all
 from skboost._star.plan import Data, History, Plan, Progress, Trained
 from skboost._star.rows import take
 
-EPOCHS = 15
+EPOCHS, STAR_EPOCHS = 15, 8
 # With folds, members run from a few epochs, which suit noisy tables, to many.
-FIRST_EPOCHS, LAST_EPOCHS = 3, 36
+FIRST_EPOCHS, LAST_EPOCHS = 2, 24
 PREDICT_BATCH = 2048
 
 
@@ -42,7 +42,7 @@ class DefaultNet:
     @property
     def star_epochs(self) -> int:
         """The epochs of the star net."""
-        return EPOCHS if self.plan.star_epochs is None else self.plan.star_epochs
+        return STAR_EPOCHS if self.plan.star_epochs is None else self.plan.star_epochs
 
     @property
     def n_epochs(self) -> int:

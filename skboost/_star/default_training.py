@@ -17,8 +17,8 @@ from skboost._star.inputs import numpy_only
 from skboost._star.outputs import combine
 from skboost._star.plan import History, Progress
 
-RATE, WEIGHT_DECAY, DROPOUT = 0.01, 0.15, 0.1
-STEPS_PER_EPOCH, MIN_BATCH, MAX_BATCH = 8, 32, 256
+RATE, WEIGHT_DECAY, DROPOUT = 0.007, 0.15, 0.1
+STEPS_PER_EPOCH, MIN_BATCH, MAX_BATCH = 16, 32, 256
 RIDGE_PENALTIES = np.logspace(-2, 4, 13)
 
 

@@ -38,7 +38,7 @@ class StarEnsembleRegressor(RegressorMixin, BaseStarEnsemble):
         None is the net's ``max_epochs``. The default net takes 15, or with folds a
         number that grows from member to member.
     star_epochs : int, default=None
-        None is the net's ``max_epochs``, or 15 for the default net. With 0 there is no
+        None is the net's ``max_epochs``, or 8 for the default net. With 0 there is no
         star net, and without folds "learned" weights then stay uniform.
     n_outputs_param : str, default=None
         A parameter of the net to set to the number of outputs that y needs, such as
