@@ -2,7 +2,6 @@
 
 import secrets
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
 from dataclasses import replace
 from importlib.util import find_spec
 from numbers import Integral
@@ -25,7 +24,7 @@ from skboost._star.coding import Coding, Scaling
 from skboost._star.features import Features
 from skboost._star.folds import Fold, make_folds, number_distinct
 from skboost._star.hull import Array
-from skboost._star.inputs import Categories, as_rows, as_weights, numpy_only
+from skboost._star.inputs import Categories, as_rows, as_weights, is_named, numpy_only
 from skboost._star.plan import Data, Plan
 from skboost._star.rows import Rows, parts, row_shape
 
@@ -106,7 +105,7 @@ class BaseStarEnsemble(DefaultsOnLoadMixin, MetaEstimatorMixin, BaseEstimator, A
 
         self._check_parameters()
         for name in ("n_features_in_", "oof_prediction_", "oof_score_"):
-            vars(self).pop(name, None)  # not every fit sets them
+            self.__dict__.pop(name, None)  # not every fit sets them
         plan = self._make_plan()
         data = self._make_data(X, y, sample_weight, groups, plan)
         ensemble = fit_star(self._prepare_net(data.coding), plan, data)
@@ -174,7 +173,7 @@ class BaseStarEnsemble(DefaultsOnLoadMixin, MetaEstimatorMixin, BaseEstimator, A
         return labels, *self._encode(row_shape(X), labels)
 
     def _check_columns(self, X: Any, *, reset: bool) -> None:
-        if not isinstance(X, Mapping):
+        if not is_named(X):
             validate_data(self, X, skip_check_array=True, reset=reset)
 
     def _frozen_members(self) -> list[FrozenEstimator]:

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from skboost._star.coding import Coding
 from skboost._star.default_net import FoldNets
 from skboost._star.default_training import FoldTrainer, Sample
 from skboost._star.folds import number_distinct
@@ -56,7 +57,7 @@ class DefaultNet:
         star_seed, *seeds = np.random.SeedSequence(plan.seed).generate_state(
             1 + plan.n_members
         )
-        setup = sample, (data.coding.inputs, data.coding.n_outputs, plan.mix), device
+        setup = sample, data.coding, plan.mix, device
         trainer, epochs = FoldTrainer(*setup, star_seed, progress), self.member_epochs
         if plan.members == "snapshot":
             nets, history = [trainer.run(*run) for run in enumerate(epochs)], []
@@ -134,7 +135,7 @@ def _each_fold(net: FoldNets, X: Tensor) -> Tensor:
 
 
 def _train_alone(
-    setup: tuple[Sample, tuple[object, ...], torch.device],
+    setup: tuple[Sample, Coding, str, torch.device],
     index: int,
     epochs: int,
     seed: int,

@@ -1,4 +1,4 @@
-"""The net for users who bring none: one small MLP for each fold, in batched products."""
+"""The net for users who bring none: a small MLP for each fold, in batched products."""
 
 import math
 from collections.abc import Callable
@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from skboost._star.coding import Coding
 from skboost._star.features import Features
 from skboost._star.outputs import average
 
@@ -29,12 +30,13 @@ class FoldNets(nn.Module):
     def __init__(
         self,
         n_folds: int,
-        features: Features,
-        n_outputs: int,
+        coding: Coding,
         mix: str,
         rng: np.random.Generator,
     ) -> None:
         super().__init__()
+        features, n_outputs = coding.inputs, coding.n_outputs
+        assert isinstance(features, Features)
         self.mix, self.n_plain = mix, features.n_plain
         self.register_buffer("owners", torch.tensor(features.owners))
 

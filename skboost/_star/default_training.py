@@ -11,6 +11,7 @@ import torch
 from sklearn.linear_model import RidgeCV
 from torch import Tensor
 
+from skboost._star.coding import Coding
 from skboost._star.default_net import WIDTH, FoldNets
 from skboost._star.hull import Array
 from skboost._star.inputs import numpy_only
@@ -43,7 +44,8 @@ class FoldTrainer:
     def __init__(
         self,
         sample: Sample,
-        shape: tuple[Any, ...],
+        coding: Coding,
+        mix: str,
         device: torch.device,
         seed: int,
         progress: Progress | None,
@@ -51,7 +53,7 @@ class FoldTrainer:
         self.rng, self.progress = np.random.default_rng(seed), progress or int
         self.device = device
         self.history: History = []
-        self.net = FoldNets(len(sample.weight), *shape, self.rng).to(device)
+        self.net = FoldNets(len(sample.weight), coding, mix, self.rng).to(device)
         self.rows = [np.flatnonzero(weight) for weight in sample.weight]
         sizes = np.array([[len(rows)] for rows in self.rows])
         weight = sample.weight / sample.weight.sum(axis=1, keepdims=True) * sizes
@@ -69,7 +71,10 @@ class FoldTrainer:
         self.mask = self._tensor(kept / (1 - DROPOUT))
 
         others = [*self.net.biases, self.net.scales, self.net.linear]
-        groups = [{"params": self.net.weights}, {"params": others, "weight_decay": 0}]
+        groups: list[dict[str, Any]] = [
+            {"params": self.net.weights},
+            {"params": others, "weight_decay": 0},
+        ]
         self.optimizer = torch.optim.AdamW(
             groups, betas=(0.9, 0.95), weight_decay=WEIGHT_DECAY, fused=True
         )

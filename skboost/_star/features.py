@@ -56,7 +56,7 @@ class Features:
             steps = SimpleImputer(strategy="median"), StandardScaler()
             self.scaler = make_pipeline(*steps).fit(X[:, self.numeric])
         self.ramp_columns, self.ramp_edges = _find_bins(self._scores(X))
-        self.centre = 0.0
+        self.centre = np.zeros(1)
         self.centre = self.apply(X).mean(axis=0)
         self.n_plain = len(self.centre) - len(self.ramp_columns)
         self.owners = np.r_[np.arange(self.n_plain), self.ramp_columns]
@@ -91,7 +91,8 @@ class Features:
 def _find_bins(scores: Array) -> tuple[Array, Array]:
     """Return the column of each bin, and its two edges."""
     n_bins = min(MAX_BINS, MAX_RAMPS // max(scores.shape[1], 1))
-    columns, edges = [], []
+    columns: list[int] = []
+    edges: list[tuple[float, float]] = []
     for index, column in enumerate(scores.T if n_bins > 1 else ()):
         levels = np.linspace(0, 1, n_bins + 1)
         # Edges that are values of the column leave no sliver between two ties.

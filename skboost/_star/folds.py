@@ -39,7 +39,7 @@ def make_folds(
         folds = _deal(cv, X, y, weight, groups, seed)
     elif cv is not None:
         splits = check_cv(cv).split(parts(X)[0], labels, groups)
-        folds = [_checked(*split, weight) for split in splits]
+        folds = [_checked(train, held, weight) for train, held in splits]
         if not any(weight[fold.held].any() for fold in folds):
             raise ValueError("cv holds out no row with a sample_weight above zero.")
     else:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from scipy.sparse import issparse
 from sklearn import config_context
 from sklearn.preprocessing import OrdinalEncoder
 from sklearn.utils import check_array, check_consistent_length
@@ -14,6 +15,11 @@ from skboost._star.rows import Rows
 
 # With dispatch on, scikit-learn's checks would hand back tensors.
 numpy_only = config_context(array_api_dispatch=False)
+
+
+def is_named(X: Any) -> bool:
+    """Tell whether ``X`` holds named inputs. A DOK sparse matrix is a dict too."""
+    return isinstance(X, Mapping) and not issparse(X)
 
 
 @numpy_only
@@ -27,7 +33,7 @@ def as_rows(X: Any) -> Rows:
             "X and y as arrays or tensors, such as fit(*dataset.tensors), or X as a "
             "dict of them. The net's batch_size sets the batches."
         )
-    if not isinstance(X, Mapping):
+    if not is_named(X):
         return _as_array(X, ensure_2d=True)
     if not X:
         raise ValueError("X is an empty dict. Give it the module's named inputs.")

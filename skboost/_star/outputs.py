@@ -48,7 +48,7 @@ def from_common(common: Tensor, form: str, like: Tensor) -> Tensor:
 
 
 def combine(outputs: Tensor, weights: Tensor, mix: str) -> Tensor:
-    """Mix values or log-probabilities along the first axis, as ``weights`` broadcast."""
+    """Mix values or log-probabilities along the first axis, by broadcasting."""
     if mix == "probabilities":
         return torch.logsumexp(outputs + weights.log(), dim=0)
     mean = torch.sum(outputs * weights, dim=0)

@@ -21,7 +21,7 @@ def run_all(
     n_jobs: int | None,
     progress: Progress | None,
 ) -> list[Result]:
-    """Return ``function(*task, progress)`` for each task, which takes its ``epochs``."""
+    """Return ``function(*task, progress)`` for each task, of so many ``epochs``."""
     n_workers = effective_n_jobs(n_jobs)
     if n_workers == 1 or len(tasks) == 1:
         return [function(*task, progress) for task in tasks]

@@ -64,7 +64,7 @@ def _row_weights(net: NeuralNet | None, data: Data) -> Array:
 def _settle_weights(
     outputs: Array, y: Array, weight: Array, mix: str, chosen: Array | None
 ) -> tuple[Array, float]:
-    """Return the ``chosen`` weights or else the best, and their excess over the best."""
+    """Return the ``chosen`` weights or else the best, and their excess risk."""
     best = best_weights(outputs, y, mix, weight)
     if chosen is None:
         return best, 0.0

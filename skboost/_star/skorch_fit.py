@@ -117,7 +117,7 @@ class OwnNet:
     def _train_members(
         self, job: Job, seeds: list[int], progress: Progress | None
     ) -> tuple[list[Member], History, Trainer | None]:
-        """Return the members, their history, and any trainer that the star net takes."""
+        """Return the members, their history, and any trainer for the star net."""
         epochs = self.member_epochs
         if self.plan.members == "snapshot":
             with seeded(seeds[0], self.net.device):

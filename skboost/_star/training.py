@@ -57,6 +57,8 @@ class Trainer:
         self._mixture: Mixture | None = None
         self._batch: tuple[Any, Tensor] = None, torch.empty(0)
         self._weight: Tensor | None = None
+        # Whether weights scale the rows' gradients, as any criterion allows.
+        self._scales = False
 
     def run(
         self, index: int, epochs: int, *, cosine: bool, mixture: Mixture | None = None
@@ -73,6 +75,7 @@ class Trainer:
                 self._weight = criteria.normalised(
                     job.weight, net.criterion_, job.y, job.train
                 )
+                self._scales = not criteria.gives_row_losses(net.criterion_)
         self._mixture, start = mixture, len(self.history)
         groups = net.optimizer_.param_groups
         peaks = [group["lr"] for group in groups]
@@ -147,12 +150,6 @@ class Trainer:
                 record["weights"] = mixture.weights
             self.history.append(record | {"epoch": epoch + 1})
             self.progress(1)
-
-    @property
-    def _scales(self) -> bool:
-        """Whether rows get their weights by their gradients, as any criterion allows."""
-        weighs = self._weight is not None
-        return weighs and not criteria.gives_row_losses(self.net.criterion_)
 
     def _batch_weight(self) -> Tensor:
         assert self._weight is not None

@@ -2,6 +2,7 @@
 
 import numpy as np
 import torch
+from sklearn.base import clone
 from skorch import NeuralNetClassifier, NeuralNetRegressor
 from torch import nn
 
@@ -12,6 +13,7 @@ X = _rng.normal(size=(129, 4))
 VALUES = X[:, 0] - 2 * X[:, 1] + np.sin(2 * X[:, 2])
 LABELS = np.array(["c", "a", "b"])[X[:, :3].argmax(axis=1)]
 YES_NO = np.where(VALUES > 0, "yes", "no")
+QUICK = {"n_members": 2, "epochs_per_member": 3, "star_epochs": 2, "random_state": 0}
 
 
 def mlp(n_outputs=1, end=nn.Identity, dropout=0.0):
@@ -39,6 +41,14 @@ def regression_net(module=mlp, **settings):
 
 def classification_net(module=mlp, kind=NeuralNetClassifier, **settings):
     return kind(module, **{"criterion": nn.CrossEntropyLoss} | SETTINGS | settings)
+
+
+def whole_batch(model):
+    """Return the ensemble with a net whose training neither samples nor rounds much."""
+    return clone(model).set_params(
+        estimator__module=lambda **settings: mlp(**settings).double(),
+        estimator__batch_size=-1,
+    )
 
 
 def regressor(net=None, **parameters):

@@ -57,6 +57,17 @@ def test_weights_are_optimal(seed, mix, n_members, n_rows, spread, twins):
     assert gradient @ weights - gradient.min() <= 1e-8 * (1 + risk)
 
 
+@pytest.mark.parametrize("mix", ["values", "logits", "probabilities"])
+def test_a_rows_weight_repeats_it(mix):
+    rng = np.random.default_rng(0)
+    predictions, targets = rng.normal(size=(4, 50, 3)), rng.normal(size=(50, 3))
+    if mix != "values":
+        predictions, targets = log_softmax(predictions, axis=2), targets.argmax(axis=1)
+    times = rng.integers(1, 9, 50)
+    expected = best_weights(predictions.repeat(times, 1), targets.repeat(times, 0), mix)
+    assert best_weights(predictions, targets, mix, times) == pytest.approx(expected)
+
+
 @pytest.mark.parametrize("unit", [1e-12, 1, 1e12])
 def test_a_target_inside_the_hull_is_recovered_beside_a_wild_member(unit):
     members = unit * np.random.default_rng(0).normal(size=(4, 50, 1))

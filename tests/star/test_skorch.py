@@ -3,6 +3,7 @@
 import pickle
 import random
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pandas as pd
@@ -10,6 +11,7 @@ import pytest
 import torch
 from nets import (
     LABELS,
+    QUICK,
     VALUES,
     YES_NO,
     X,
@@ -20,12 +22,14 @@ from nets import (
     regressor,
 )
 from numpy.testing import assert_allclose, assert_array_equal
+from sklearn.base import clone
 from sklearn.frozen import FrozenEstimator
 from sklearn.linear_model import LogisticRegression, Ridge
 from skorch import NeuralNet, NeuralNetBinaryClassifier, NeuralNetClassifier, callbacks
 from skorch.dataset import Dataset, ValidSplit
-from skorch.helper import predefined_split
+from skorch.helper import SliceDict, predefined_split
 from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
 
 
 def history(model):
@@ -120,6 +124,45 @@ def test_integer_ids(dtype):
     assert model.score(ids, y) > 0.9
     with pytest.raises(ValueError, match="integer ids"):
         model.predict(ids + 0.5)
+
+
+class Named(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table, self.linear = nn.Embedding(3, 1), nn.Linear(4, 1)
+
+    def forward(self, numbers, ids, mask):
+        return self.linear(numbers).masked_fill(~mask[:, None], 0) + self.table(ids)
+
+
+@pytest.mark.parametrize("settings", [{}, {"cv": 2}, {"members": "frozen"}])
+def test_named_inputs(settings):
+    ids, mask = np.arange(len(X)) % 3, X[:, 3] > -1
+    inputs = {"numbers": pd.DataFrame(X), "ids": ids.tolist(), "mask": mask}
+    y, net = X[:, 0] * mask + ids, regression_net(Named, lr=0.2, max_epochs=16)
+    arrays = SliceDict(ids=ids, mask=mask, numbers=np.float32(X))
+    if "members" in settings:
+        member = clone(net).set_params(verbose=0).fit(arrays, np.float32(y[:, None]))
+        settings = {"members": [FrozenEstimator(member)]}
+    model = regressor(net, **settings).fit(inputs, y, 1 + ids)
+    assert model.score(inputs, y) > 0.97
+    assert model.history_[-1]["weights"].std() > 0  # the star net saw the mixture
+    assert_array_equal(model.predict(arrays), model.predict(inputs))
+    with pytest.raises(ValueError, match=r"but had .*'mask'"):
+        model.predict({"numbers": X, "ids": ids})
+    with pytest.raises(ValueError, match="unexpected keyword argument 'other'"):
+        regressor(net).fit(inputs | {"other": ids}, y)
+    with pytest.raises(ValueError, match="inconsistent numbers"):
+        model.fit(inputs | {"ids": ids[1:]}, y)
+
+
+@pytest.mark.parametrize("wrap", [lambda rows: rows, DataLoader])
+def test_a_dataset_or_loader_is_told_what_to_pass(wrap):
+    rows = wrap(TensorDataset(torch.tensor(X), torch.tensor(VALUES)))
+    with pytest.raises(TypeError, match="Pass X and y as arrays"):
+        regressor().fit(rows, None)
+    with pytest.raises(TypeError, match="Pass X and y as arrays"):
+        regressor().fit(X, VALUES).predict(rows)
 
 
 class WithExtras(nn.Linear):
@@ -269,6 +312,40 @@ def test_the_net_the_data_and_the_generators_are_left_as_found(members, seed):
     assert generator_states() == states
     assert_array_equal(rows, np.float32(X))
     assert not net.initialized_
+
+
+@pytest.mark.parametrize("kind", ["default", "own", "frozen"])
+def test_predict_touches_no_global_generator(kind, monkeypatch):
+    model = regressor(cv=2)
+    if kind == "default":
+        model.set_params(estimator=None, **QUICK)
+    elif kind == "frozen":
+        net = regression_net(verbose=0).fit(np.float32(X), np.float32(VALUES[:, None]))
+        model.set_params(members=[FrozenEstimator(net)])
+    states = generator_states()
+    expected = model.fit(X, VALUES).predict(X)
+    # Putting a state back would undo the draws that other threads made meanwhile.
+    for module, name in (
+        (random, "setstate"),
+        (np.random, "set_state"),
+        (torch, "set_rng_state"),
+    ):
+        monkeypatch.delattr(module, name)
+    with ThreadPoolExecutor(2) as pool:
+        assert_array_equal([*pool.map(model.predict, [X] * 4)], [expected] * 4)
+    assert generator_states() == states
+
+
+def test_a_fit_that_raises_changes_nothing():
+    model, frame = regressor(), pd.DataFrame(X[:, :2], columns=["a", "b"])
+    with pytest.raises(FloatingPointError):
+        model.fit(frame, 1e30 * VALUES)
+    assert vars(model).keys() == vars(regressor()).keys()
+    expected = model.set_params(cv=2).fit(X, VALUES).predict(X), model.oof_score_
+    with pytest.raises(FloatingPointError):
+        model.fit(frame, 1e30 * VALUES)
+    assert_array_equal(model.predict(X), expected[0])
+    assert model.oof_score_ == expected[1]
 
 
 def test_identical_independent_members_are_reported():

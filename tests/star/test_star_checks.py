@@ -1,5 +1,5 @@
 import pytest
-from nets import classifier, regressor
+from nets import classifier, regressor, whole_batch
 from sklearn.utils.estimator_checks import (
     check_dataframe_column_names_consistency,
     estimator_checks_generator,
@@ -8,8 +8,11 @@ from sklearn.utils.estimator_checks import (
 from skboost import StarEnsembleClassifier, StarEnsembleRegressor
 
 ESTIMATORS = [
-    StarEnsembleRegressor(n_members=2),
-    StarEnsembleClassifier(n_members=2),
+    *(
+        kind(n_members=2, epochs_per_member=3, star_epochs=2, cv=cv)
+        for kind in (StarEnsembleRegressor, StarEnsembleClassifier)
+        for cv in ("auto", None)
+    ),
     regressor(n_outputs_param="module__n_outputs"),
     classifier(),
 ]
@@ -29,6 +32,9 @@ CHECKS = [
 
 @pytest.mark.parametrize(("estimator", "check"), CHECKS)
 def test_scikit_learn_check(estimator, check):
+    # Only the default net merges copies. With any other, batches would differ.
+    if estimator.estimator and "weight_equivalence" in name_of(check):
+        estimator = whole_batch(estimator)
     check(estimator)
 
 

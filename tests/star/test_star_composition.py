@@ -4,13 +4,16 @@ import os
 import pickle
 import subprocess
 import sys
+from contextlib import ExitStack
 
 import numpy as np
 import pytest
 import torch
+from distributed import Client
 from joblib import parallel_config
 from nets import (
     LABELS,
+    QUICK,
     VALUES,
     X,
     classification_net,
@@ -19,9 +22,9 @@ from nets import (
     regressor,
 )
 from numpy.testing import assert_allclose, assert_array_equal
-from sklearn import ensemble
+from sklearn import config_context, ensemble
 from sklearn.base import clone
-from sklearn.model_selection import GridSearchCV
+from sklearn.model_selection import GridSearchCV, GroupKFold, KFold
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
@@ -53,22 +56,62 @@ def test_meta_ensembles(name, model, y):
     assert outer.fit(X, y).score(X, y) > 0.8
 
 
-def test_one_seed_fixes_the_result_for_any_n_jobs():
-    def fit(n_jobs, seed=0):
-        net = regression_net(module__dropout=0.2)
-        model = regressor(net, members="independent", n_jobs=n_jobs, random_state=seed)
-        return model.fit(X, VALUES).predict(X)
+@pytest.mark.parametrize("backend", ["loky", "threading", "multiprocessing", "dask"])
+# Python 3.12 warns of any fork in a process with threads.
+@pytest.mark.filterwarnings("ignore:.*use of fork:DeprecationWarning")
+def test_one_seed_fixes_the_result_for_any_n_jobs(backend):
+    net = regression_net(module__dropout=0.2)
+    models = [
+        regressor(net, members="independent"),
+        regressor(net, cv=3),
+        regressor().set_params(estimator=None, members="independent", **QUICK),
+    ]
+    with ExitStack() as stack:
+        if backend == "dask":
+            options = {"n_workers": 1, "threads_per_worker": 2, "processes": False}
+            stack.enter_context(Client(dashboard_address=None, **options))
+        for model in models:
+            expected = model.fit(X, VALUES).predict(X)
+            with parallel_config(backend):
+                model.set_params(n_jobs=2).fit(X, VALUES)
+            assert_array_equal(model.predict(X), expected)
+            model.set_params(n_jobs=1, random_state=1).fit(X, VALUES)
+            assert not np.allclose(model.predict(X), expected)
 
-    expected = fit(1)
-    assert_array_equal(fit(2), expected)
-    with parallel_config("threading"):
-        assert_array_equal(fit(2), expected)
-    assert not np.allclose(fit(1, seed=1), expected)
+
+@pytest.mark.parametrize("own", [True, False])
+@BOTH
+def test_tensors_under_array_api_dispatch(model, y, own):
+    model = clone(model).set_params(cv=KFold(2), **QUICK)
+    model = model if own else model.set_params(estimator=None, n_outputs_param=None)
+    y = y if y is VALUES else np.unique(y, return_inverse=True)[1]
+    data = X, y, 1 + (X[:, 0] > 0)
+    expected = clone(model).fit(*data)
+    with config_context(array_api_dispatch=True):
+        predicted = model.fit(*map(torch.tensor, data)).predict(torch.tensor(X))
+    assert_array_equal(predicted, expected.predict(X))
+    assert model.oof_score_ == expected.oof_score_
+
+
+def test_a_search_routes_weights_and_groups():
+    model = regressor(cv=GroupKFold(2))
+    given = {"sample_weight": 1 + (X[:, 0] > 0), "groups": np.arange(len(X)) % 7}
+    expected = clone(model).fit(X, VALUES, **given)
+    with config_context(enable_metadata_routing=True):
+        model.set_fit_request(sample_weight=True, groups=True)
+        model.set_score_request(sample_weight=False)
+        search = GridSearchCV(model, {}, cv=2).fit(X, VALUES, **given)
+    assert_array_equal(search.predict(X), expected.predict(X))
 
 
 @pytest.mark.parametrize(
     "settings",
-    [{}, {"members": "independent"}, {"members": "independent", "n_jobs": 2}],
+    [
+        {},
+        {"members": "independent"},
+        {"members": "independent", "n_jobs": 2},
+        {"cv": 2, "n_jobs": 2, "epochs_per_member": 1},
+    ],
 )
 def test_one_progress_bar_over_all_epochs(settings, capsys):
     regressor(regression_net(verbose=1), **settings).fit(X, VALUES)
