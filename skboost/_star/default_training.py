@@ -8,19 +8,17 @@ from typing import Any
 
 import numpy as np
 import torch
-from sklearn.linear_model import RidgeCV
 from torch import Tensor
 
 from skboost._star.coding import Coding
 from skboost._star.default_net import WIDTH, FoldNets
 from skboost._star.hull import Array
-from skboost._star.inputs import numpy_only
+from skboost._star.linear_start import fit_linear
 from skboost._star.outputs import combine
 from skboost._star.plan import History, Progress
 
 RATE, WEIGHT_DECAY, DROPOUT = 0.007, 0.15, 0.1
 STEPS_PER_EPOCH, MIN_BATCH, MAX_BATCH = 16, 32, 256
-RIDGE_PENALTIES = np.logspace(-2, 4, 13)
 
 
 @dataclass(frozen=True)
@@ -58,7 +56,11 @@ class FoldTrainer:
         sizes = np.array([[len(rows)] for rows in self.rows])
         weight = sample.weight / sample.weight.sum(axis=1, keepdims=True) * sizes
         for fold, rows in enumerate(self.rows):
-            self._start(fold, sample.X[rows], sample.y[rows], weight[fold, rows])
+            plain = sample.X[rows, : self.net.n_plain]
+            start = fit_linear(
+                plain, sample.y[rows], weight[fold, rows], coding.n_outputs
+            )
+            self.net.start_at(fold, *map(self._tensor, start))
         self.X, self.weight = self._tensor(sample.X), self._tensor(weight)
         self.y = self._tensor(sample.y)
 
@@ -151,21 +153,6 @@ class FoldTrainer:
     def _drop(self, hidden: Tensor) -> Tensor:
         start = self.rng.integers(len(self.mask) - hidden.numel())
         return hidden * self.mask[start : start + hidden.numel()].view_as(hidden)
-
-    @numpy_only
-    def _start(self, fold: int, X: Array, y: Array, weight: Array) -> None:
-        """Start at the classes' shares or at ridge, which nets are slow to match."""
-        n_plain, n_outputs = self.net.n_plain, self.net.linear.shape[2]
-        coef = np.zeros((n_outputs, n_plain))
-        if y.ndim == 1:
-            intercept = np.log((np.bincount(y, weight, n_outputs) + 1) / len(y))
-        elif len(y) == 1:
-            intercept = y[0]
-        else:
-            ridge = RidgeCV(RIDGE_PENALTIES, alpha_per_target=True)
-            ridge.fit(X[:, :n_plain], y, sample_weight=weight)
-            coef, intercept = ridge.coef_.reshape(coef.shape), ridge.intercept_
-        self.net.start_at(fold, self._tensor(coef.T), self._tensor(intercept))
 
     def _tensor(self, values: Array) -> Tensor:
         dtype = torch.float32 if values.dtype.kind == "f" else torch.int64
