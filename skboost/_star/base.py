@@ -287,8 +287,9 @@ def _with_scales(
     rows = np.unique(np.concatenate([fold.train for fold in folds]))
     rows = rows[weight[rows] > 0]
     rows = rows[np.unique(number_distinct(X[rows], y[rows]), return_index=True)[1]]
-    outputs = Scaling.standardising(y[rows]) if coding.classes is None else Scaling()
-    inputs = Features(coding.categories.mask).fit(X[rows])
+    classes = coding.classes is not None
+    outputs = Scaling() if classes else Scaling.standardising(y[rows])
+    inputs = Features(coding.categories.mask, classes=classes).fit(X[rows])
     return replace(coding, inputs=inputs, outputs=outputs)
 
 

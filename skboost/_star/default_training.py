@@ -17,7 +17,9 @@ from skboost._star.linear_start import fit_linear
 from skboost._star.outputs import combine
 from skboost._star.plan import History, Progress
 
-RATE, WEIGHT_DECAY, DROPOUT = 0.007, 0.15, 0.1
+# The peak learning rate and the weight decay. Larger ones find sharp class borders.
+FOR_VALUES, FOR_CLASSES = (0.007, 0.15), (0.015, 0.6)
+DROPOUT = 0.1
 STEPS_PER_EPOCH, MIN_BATCH, MAX_BATCH = 16, 32, 256
 
 
@@ -72,13 +74,14 @@ class FoldTrainer:
         kept = self.rng.random(n_units + 2**16) >= DROPOUT
         self.mask = self._tensor(kept / (1 - DROPOUT))
 
+        self.rate, decay = FOR_VALUES if mix == "values" else FOR_CLASSES
         others = [*self.net.biases, self.net.scales, self.net.linear]
         groups: list[dict[str, Any]] = [
             {"params": self.net.weights},
             {"params": others, "weight_decay": 0},
         ]
         self.optimizer = torch.optim.AdamW(
-            groups, betas=(0.9, 0.95), weight_decay=WEIGHT_DECAY, fused=True
+            groups, betas=(0.9, 0.95), weight_decay=decay, fused=True
         )
 
     def run(self, index: int, epochs: int) -> FoldNets:
@@ -111,7 +114,7 @@ class FoldTrainer:
         start, total = time.perf_counter(), self.X.new_zeros(())
         folds = torch.arange(len(self.rows), device=self.device)[:, None]
         done = (epoch + np.arange(self.n_steps) / self.n_steps) / epochs
-        rates = (RATE * (1 + np.cos(np.pi * done)) / 2).tolist()
+        rates = (self.rate * (1 + np.cos(np.pi * done)) / 2).tolist()
         for rate, rows in zip(rates, self._batches(), strict=True):
             X = torch.nn.functional.embedding(rows, self.X)
             output = self.net.each_fold(X, self._drop)

@@ -18,7 +18,7 @@ MAX_BINS = 16
 # Wide tables and images get fewer bins a column, or none, to keep the net small.
 MAX_RAMPS = 384
 # Against a standard score. What is small is learned late, and only if it helps.
-RAMP_HEIGHT = 0.15
+RAMP_FOR_VALUES, RAMP_FOR_CLASSES = 0.15, 0.3
 FLAG_HEIGHT = 0.6
 
 plain_arrays = config_context(array_api_dispatch=False, transform_output="default")
@@ -33,8 +33,9 @@ class Features:
     Gorishniy, Rubachev and Babenko. ``owners`` names the plain feature of each.
     """
 
-    def __init__(self, categorical: Array) -> None:
+    def __init__(self, categorical: Array, *, classes: bool) -> None:
         self.categorical = categorical
+        self.ramp_height = RAMP_FOR_CLASSES if classes else RAMP_FOR_VALUES
 
     @plain_arrays
     def fit(self, X: Array) -> Self:
@@ -77,7 +78,7 @@ class Features:
                 scores / np.hypot(1, scores / CLIP),
                 FLAG_HEIGHT * np.hstack(flags),
                 np.zeros((len(X), 1)),  # a table of constants needs an input too
-                RAMP_HEIGHT * ramps,
+                self.ramp_height * ramps,
             ]
         )
         features -= self.centre
