@@ -79,6 +79,21 @@ def measure(folder, method, table, seed):
     return json.loads(path.read_text())
 
 
+def report_speed():
+    """Time fits on parts of the diamonds table, in interleaved rounds."""
+    X, y = REGRESSION[-1].load()
+    cases = [(rivals.plain_mlp, 1000), (star, 1000), (star, 10_000)]
+    seconds = np.zeros((4, len(cases)))
+    for seed, case in np.ndindex(seconds.shape):
+        make, n_rows = cases[case]
+        start = time.process_time()
+        make(X[:n_rows], False, seed).fit(X[:n_rows], y[:n_rows])
+        seconds[seed, case] = time.process_time() - start
+    plain, small, large = seconds[1:].T  # the first round warms up
+    print_header("1,000 rows, seconds", "/ plain MLP", "10,000 rows / 1,000 rows")
+    print_row(*(f"{np.median(v):.2f}" for v in (small, small / plain, large / small)))
+
+
 def over_seeds(ratios):
     """Format the geometric mean over tables, with its spread over the seeds."""
     by_seed = ratios.dropna().groupby("seed").agg(gmean)
@@ -142,3 +157,4 @@ if __name__ == "__main__":
     report_tables(loss, wide["seconds"])
     report_rivals(loss, wide["seconds"])
     report_ablation(loss)
+    report_speed()

@@ -1,6 +1,6 @@
 """Real tables as they come, with their strings and missing values.
 
-The default net was tuned on ``TUNING`` alone, and is reported on the others.
+The default net was tuned on ``TUNING``, and is reported on the others.
 """
 
 from dataclasses import dataclass

@@ -57,7 +57,9 @@ for name, settings in methods.items():
 
 # %%
 # A plain average is held back by its early snapshots, to which Star gives less weight.
-# But here one net trained as long does as well or better, so always run that too.
+# But here one net trained as long does as well or better, so always run that too. On
+# a noisy table, add ``cv=5``: it fits the weights on rows that the members have not
+# seen, at four times the cost.
 
 figure, (left, right) = plt.subplots(
     1, 2, figsize=(10, 3.8), width_ratios=[2, 1], layout="constrained"
