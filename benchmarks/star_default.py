@@ -5,12 +5,10 @@ Usage: python benchmarks/star_default.py FOLDER
 Each fit's result is kept in FOLDER, so a run that was stopped goes on where it was.
 """
 
-import json
 import sys
 import time
 import warnings
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -19,6 +17,7 @@ import torch
 from report import print_header, print_row
 from scipy.stats import gmean
 from sklearn.metrics import log_loss, mean_squared_error
+from star_cache import cached
 from star_tables import CLASSIFICATION, REGRESSION
 
 from skboost import StarEnsembleClassifier, StarEnsembleRegressor
@@ -41,10 +40,13 @@ METHODS = {
     "no_folds": (partial(star, cv=None), 3, 3000),
     "no_star_net": (partial(star, star_epochs=0), 3, 3000),
 }
+# For the nets of the default fit, in place of their fitted weights.
+OTHER_WEIGHTS = {"equal_weights": np.full(6, 1 / 6), "last_member": np.eye(6)[4]}
 ABLATION = {
     "plain_mlp": "`cv=None`, and a plain MLP",
     "no_folds": "`cv=None`",
     "equal_weights": "the same six nets, with equal weights",
+    "last_member": "the last member alone",
     "no_star_net": "`star_epochs=0`",
 }
 
@@ -58,25 +60,28 @@ def fits():
 
 
 def measure(folder, method, table, seed):
+    name = f"{method}-{table.item}-{seed}"
+    return cached(folder, name, partial(fit_and_test, method, table, seed))
+
+
+def fit_and_test(method, table, seed):
     """Return the test loss, and the CPU seconds of the fit."""
-    path = Path(folder, f"{method}-{table.item}-{seed}.json")
-    if not path.exists():
-        X, X_test, y, y_test = table.split(seed)
-        model = METHODS[method][0](X, table.classes, seed)
+    X, X_test, y, y_test = table.split(seed)
+    model = METHODS[method][0](X, table.classes, seed)
 
-        def loss():
-            if table.classes:
-                return log_loss(y_test, model.predict_proba(X_test))
-            return mean_squared_error(y_test, model.predict(X_test))
+    def loss():
+        if table.classes:
+            return log_loss(y_test, model.predict_proba(X_test))
+        return mean_squared_error(y_test, model.predict(X_test))
 
-        start = time.process_time()
-        model.fit(X, y)
-        result = {"seconds": time.process_time() - start, "loss": loss()}
-        if method == "star":
-            model.weights_ = np.full(6, 1 / 6)
-            result["equal_weights"] = loss()
-        path.write_text(json.dumps(result))
-    return json.loads(path.read_text())
+    start = time.process_time()
+    model.fit(X, y)
+    result = {"seconds": time.process_time() - start, "loss": loss()}
+    if method == "star":
+        for name, weights in OTHER_WEIGHTS.items():
+            model.weights_ = weights
+            result[name] = loss()
+    return result
 
 
 def report_speed():
@@ -146,14 +151,13 @@ def report_ablation(loss):
 if __name__ == "__main__":
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
-    Path(sys.argv[1]).mkdir(exist_ok=True)
     results = pd.DataFrame(
         {"method": method, "table": table.item, "seed": seed}
         | measure(sys.argv[1], method, table, seed)
         for method, table, seed in fits()
     )
     wide = results.set_index(["table", "seed", "method"]).unstack(sort=False)
-    loss = wide["loss"].assign(equal_weights=wide["equal_weights", "star"])
+    loss = wide["loss"].assign(**{name: wide[name, "star"] for name in OTHER_WEIGHTS})
     report_tables(loss, wide["seconds"])
     report_rivals(loss, wide["seconds"])
     report_ablation(loss)

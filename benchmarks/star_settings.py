@@ -1,9 +1,13 @@
 """Which Star setting to pick: test MSE on six real tables, with the poster's net.
 
-Usage: python benchmarks/star_settings.py N_SPLITS
+Usage: python benchmarks/star_settings.py N_SPLITS FOLDER
+
+Each fit's result is kept in FOLDER, so a run that was stopped goes on where it was.
 """
 
 import sys
+import time
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -19,13 +23,13 @@ from sklearn.model_selection import train_test_split
 from sklearn.preprocessing import StandardScaler
 from skorch import NeuralNetRegressor
 from skorch.callbacks import LRScheduler
+from star_cache import cached
 from star_methods import poster_methods, star, table_net
 from star_rivals import TorchEnsemble
 
 D = 5
 BUDGETS = (5, 30)  # epochs a member
-# The advice for each budget. It was chosen on split 0, so the table starts at split 1.
-ADVISED = {5: "snapshot, learned", 30: "independent, learned"}
+BASELINE = "one net, one cosine"
 
 
 def tables():
@@ -88,50 +92,51 @@ def standardised(train, test):
     return (np.float32(scaler.transform(part)) for part in (train, test))
 
 
-def run_split(seed):
+def fit_and_test(model, seed, X, X_test, y, y_test):
+    """Return the test MSE, and the CPU seconds of the fit."""
+    torch.manual_seed(seed)
+    start = time.process_time()
+    model.fit(X, y[:, 0])
+    seconds = time.process_time() - start
+    return mean_squared_error(y_test, model.predict(X_test)), seconds
+
+
+def run_split(seed, folder):
     for table, rows, y in tables():
         size = min(300, int(0.7 * len(y)))
         parts = train_test_split(rows, y[:, None], train_size=size, random_state=seed)
-        X, X_test, y, y_test = *standardised(*parts[:2]), *standardised(*parts[2:])
+        parts = [*standardised(*parts[:2]), *standardised(*parts[2:])]
         for epochs in BUDGETS:
-            for name, model in methods(table_net(X.shape[1], epochs), seed).items():
-                torch.manual_seed(seed)
-                predicted = model.fit(X, y[:, 0]).predict(X_test)
-                yield name, table, epochs, mean_squared_error(y_test, predicted)
+            for name, model in methods(table_net(rows.shape[1], epochs), seed).items():
+                fit = partial(fit_and_test, model, seed, *parts)
+                result = cached(folder, f"{name}-{table}-{epochs}-{seed}", fit)
+                yield seed, table, epochs, name, *result
 
 
-def report(errors):
+def report(results):
     """Print MSE relative to one long run: geometric means of paired ratios."""
-    frame = pd.DataFrame(errors, columns=["method", "table", "epochs", "mse", "seed"])
-    advised = frame[frame["method"] == frame["epochs"].map(ADVISED)]
-    frame = pd.concat([advised.assign(method="advised"), frame])
-    wide = frame.pivot(
-        index=["seed", "table", "epochs"], columns="method", values="mse"
-    )
-    ratios = wide.div(wide["one net, one cosine"], axis=0)
+    keys = ["seed", "table", "epochs"]
+    frame = pd.DataFrame(results, columns=[*keys, "method", "mse", "seconds"])
+    wide = frame.pivot(index=keys, columns="method", values="mse")
+    ratios = wide.div(wide[BASELINE], axis=0)
+    seconds = frame.groupby("method")["seconds"].sum()
     names = frame["table"].unique()
     budgets = [f"{epochs} epochs" for epochs in BUDGETS]
-    print_header("method", *names, *budgets, "all", "against advised", "beats advised")
+    print_header("method", *names, *budgets, "all", "time")
     for method in frame["method"].unique():
-        ratio, versus = ratios[method], wide[method] / wide["advised"]
-        cells = [
-            *ratio.groupby("table").agg(gmean)[names],
-            *ratio.groupby("epochs").agg(gmean),
-            gmean(ratio),
-        ]
-        by_split = versus.groupby("seed").agg(gmean)
+        by_seed, by_table, by_budget = (
+            ratios[method].groupby(key).agg(gmean) for key in keys
+        )
         print_row(
             method,
-            *(f"{cell:.3f}" for cell in cells),
-            f"{gmean(versus):.3f} ± {by_split.std():.3f}",
-            f"{np.sum(versus < 1)} of {len(versus)}",
+            *(f"{cell:.3f}" for cell in (*by_table[names], *by_budget)),
+            f"{gmean(by_seed):.3f} ± {by_seed.std():.3f}",
+            f"{seconds[method] / seconds[BASELINE]:.1f}",
         )
 
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
-    errors = []
-    for seed in range(1, 1 + int(sys.argv[1])):
-        errors += [(*result, seed) for result in run_split(seed)]
-        print(f"\nAfter {seed} split(s):")
-        report(errors)
+    # Split 0 is for trying settings out.
+    seeds = range(1, 1 + int(sys.argv[1]))
+    report([result for seed in seeds for result in run_split(seed, sys.argv[2])])

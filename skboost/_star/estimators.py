@@ -15,31 +15,35 @@ from skboost._star.hull import Array, mix_predictions
 
 
 class StarEnsembleRegressor(RegressorMixin, BaseStarEnsemble):
-    """Frozen members, and one more net trained together with their convex weights.
+    """A weighted ensemble of neural nets for regression.
 
-    This is the Star procedure of Zinchenko and Lishudi. It needs the ``torch`` extra.
+    With its defaults it takes a table as it is, with strings, missing values and
+    unscaled columns, and fits the weights by cross-validation. Pass a skorch net to
+    make an ensemble of that, and then ``cv`` is the parameter to try first.
+
+    It trains ``n_members`` nets, then one more, the star net, together with weights
+    that are not negative and sum to 1: the Star procedure of Zinchenko and Lishudi.
+    It needs the ``torch`` extra.
 
     Parameters
     ----------
     estimator : skorch.NeuralNet, default=None
-        The net to train copies of. None is a net for tables, which sizes itself, scales
-        its inputs and targets, and takes strings, categories and missing values.
+        The net to train copies of. None is the default net, a small MLP for tables.
     n_members : int, default=5
         The number of members before the star net. A list of members sets it instead.
     members : "snapshot", "independent" or list of FrozenEstimator, default="snapshot"
-        Snapshots of one run with a cosine cycle each, nets trained from their own
-        seeds, or fitted models of any kind.
+        Snapshots of one training run, each at the end of a cosine cycle of the learning
+        rate; nets trained from their own seeds; or fitted models of any kind.
     weights : {"learned", "exact", "uniform"}, default="learned"
-        "learned" is a softmax, trained with the star net. "exact" is that, followed
-        by the minimiser of the training risk over the simplex. "uniform" weights are
-        fixed, so the star net fits what the members leave. With folds, the other two
-        both end in the minimiser of the out-of-fold risk.
+        "learned" trains them with the star net. "exact" then replaces them by those
+        with the least training loss. With folds, both end in those with the least
+        out-of-fold loss. "uniform" keeps them equal.
     epochs_per_member : int, default=None
         None is the net's ``max_epochs``. The default net takes 15, or with folds a
         number that grows from member to member.
     star_epochs : int, default=None
         None is the net's ``max_epochs``, or 8 for the default net. With 0 there is no
-        star net, and without folds "learned" weights then stay uniform.
+        star net, and without folds "learned" weights then stay equal.
     n_outputs_param : str, default=None
         A parameter of the net to set to the number of outputs that y needs, such as
         ``"module__n_outputs"``.
@@ -52,10 +56,10 @@ class StarEnsembleRegressor(RegressorMixin, BaseStarEnsemble):
         Above 0, show one progress bar over all epochs.
     cv : int, splitter, list of splits, None or "auto", default="auto"
         The folds. Each trains its own members and star net, and the weights are fitted
-        on the rows that they hold out. One split alone is a validation set. None is
-        the poster's method, which fits the weights on the training rows. "auto" is 5
-        for the default net with "learned" weights, members that are not frozen and at
-        least 25 distinct rows, and None otherwise.
+        on the rows that they hold out. One split alone is a validation set. None fits
+        the weights on the training rows. "auto" is 5 for the default net, and None for
+        your own. It is also None for frozen members, ``weights`` other than "learned",
+        or fewer than 25 distinct rows.
 
     Attributes
     ----------
@@ -63,7 +67,7 @@ class StarEnsembleRegressor(RegressorMixin, BaseStarEnsemble):
         The members, then the star net. A net's torch module is its ``module``. With
         folds, each is the average of one net from every fold.
     weights_ : ndarray of shape (`len(estimators_)`,)
-        Their convex weights.
+        Their weights, which are not negative and sum to 1.
     history_ : list of dict
         One per epoch: "member" (an index into ``estimators_``), "star", the member's
         "epoch", its first "lr", and all that skorch recorded, such as "train_loss".
@@ -71,8 +75,8 @@ class StarEnsembleRegressor(RegressorMixin, BaseStarEnsemble):
         of your own net follow one another, and add "fold". The default net records
         their mean.
     hull_gap_ : float
-        The MSE less its minimum over all convex weights of ``estimators_``, out of fold
-        or else on the training rows.
+        How much lower the MSE would be with the best weights for ``estimators_``, out
+        of fold or else on the training rows.
     oof_prediction_ : ndarray of shape (n_samples,) or (n_samples, n_outputs)
         Each row as predicted by the folds that held it out, or NaN if none did. Only
         with folds.
@@ -116,10 +120,8 @@ class StarEnsembleRegressor(RegressorMixin, BaseStarEnsemble):
             Only if ``return_std``.
         """
         outputs = self._member_outputs(X)
-        mean, shaped = (
-            mix_predictions(outputs, self.weights_, "values"),
-            self._coding.shaped,
-        )
+        mean = mix_predictions(outputs, self.weights_, "values")
+        shaped = self._coding.shaped
         if not return_std:
             return shaped(mean)
         variance = mix_predictions((outputs - mean) ** 2, self.weights_, "values")
@@ -143,10 +145,12 @@ class StarEnsembleRegressor(RegressorMixin, BaseStarEnsemble):
 
 
 class StarEnsembleClassifier(ClassifierMixin, BaseStarEnsemble):
-    """Frozen members, and one more net trained together with their convex weights.
+    """A weighted ensemble of neural nets for classification.
 
-    The net's module may end in logits, probabilities, log-probabilities or one binary
-    logit. This needs the ``torch`` extra.
+    With its defaults it takes a table as it is, with strings, missing values and
+    unscaled columns. Pass a skorch net to make an ensemble of that. Its module may end
+    in logits, probabilities, log-probabilities or one binary logit. The method is that
+    of :class:`StarEnsembleRegressor`, and needs the ``torch`` extra.
 
     Parameters
     ----------
@@ -165,8 +169,8 @@ class StarEnsembleClassifier(ClassifierMixin, BaseStarEnsemble):
     classes_ : ndarray of shape (n_classes,)
         The class labels, sorted. The module's outputs are in this order.
     estimators_, weights_, history_, hull_gap_, n_features_in_, feature_names_in_
-        As in :class:`StarEnsembleRegressor`, with log loss as the risk. The class
-        weights of the net's criterion count in it.
+        As in :class:`StarEnsembleRegressor`, with log loss in place of the MSE. The
+        class weights of the net's criterion count in it.
     oof_prediction_ : ndarray of shape (n_samples, n_classes)
         Each row's probabilities by the folds that held it out, or NaN if none did.
         Only with folds.
