@@ -33,7 +33,7 @@ METHODS = {
     "star": (star, 3, 20_000),
     "trees": (rivals.trees, 3, 20_000),
     "linear": (rivals.linear, 3, 20_000),
-    "catboost": (rivals.catboost, 1, 1500),
+    "catboost": (rivals.catboost, 3, 20_000),
     "tabm": (rivals.tabm, 1, 1500),
     "realmlp": (rivals.realmlp, 1, 1500),
     "plain_mlp": (rivals.plain_mlp, 3, 3000),
@@ -106,23 +106,22 @@ def over_seeds(ratios):
 
 
 def report_tables(loss, seconds):
-    for name, tables in ("MSE", REGRESSION), ("log loss", CLASSIFICATION):
-        print_header(
-            "table", "rows", f"{name} / trees", "/ linear", "/ the better", "seconds"
-        )
-        for table in tables:
-            own = loss.loc[table.item]
-            ratios = [own["star"] / own[rival] for rival in ("trees", "linear")]
+    names = ["trees", "linear", "catboost"]
+    ratios = loss[names].rdiv(loss["star"], axis=0)
+    for measured, tables in ("MSE", REGRESSION), ("log loss", CLASSIFICATION):
+        print_header(measured, "rows", *(f"/ {name}" for name in names), "seconds")
+        items = [table.item for table in tables]
+        for table, item in zip(tables, items, strict=True):
             print_row(
-                table.item,
+                item,
                 f"{len(table.load()[1]):,}",
-                *map(over_seeds, ratios),
-                f"{max(map(gmean, ratios)):.3f}",
-                f"{seconds.loc[table.item, 'star'].mean():.1f}",
+                *ratios.loc[item].apply(over_seeds),
+                f"{seconds.loc[item, 'star'].mean():.1f}",
             )
-        own = loss.loc[[table.item for table in tables]]
-        ratios = [own["star"] / own[rival] for rival in ("trees", "linear")]
-        print_row("**all**", "", *map(over_seeds, ratios), "", "")
+        print_row("**all**", "", *ratios.loc[items].apply(over_seeds), "")
+    times = seconds[names].rdiv(seconds["star"], axis=0)
+    print_header("", *(f"/ {name}" for name in names))
+    print_row("fitting time", *(f"{cell:.1f}" for cell in gmean(times)))
 
 
 def report_rivals(loss, seconds):

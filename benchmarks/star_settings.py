@@ -133,6 +133,11 @@ def report(results):
             f"{gmean(by_seed):.3f} ± {by_seed.std():.3f}",
             f"{seconds[method] / seconds[BASELINE]:.1f}",
         )
+    by_table = ratios.groupby("table").agg(gmean).loc[names]
+    best = by_table.filter(regex="learned|exact|uniform").min(axis=1)
+    print_header("/ the best setting without folds", *names)
+    for method in by_table.filter(like="cv="):
+        print_row(method, *(f"{cell:.3f}" for cell in by_table[method] / best))
 
 
 if __name__ == "__main__":
