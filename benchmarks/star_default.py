@@ -17,7 +17,7 @@ import torch
 from report import print_header, print_row
 from scipy.stats import gmean
 from sklearn.metrics import log_loss, mean_squared_error
-from star_cache import cached
+from star_results import cached, gmean_and_spread
 from star_tables import CLASSIFICATION, REGRESSION
 
 from skboost import StarEnsembleClassifier, StarEnsembleRegressor
@@ -101,8 +101,7 @@ def report_speed():
 
 def over_seeds(ratios):
     """Format the geometric mean over tables, with its spread over the seeds."""
-    by_seed = ratios.dropna().groupby("seed").agg(gmean)
-    return f"{gmean(by_seed):.3f} ± {by_seed.std():.3f}"
+    return gmean_and_spread(ratios.dropna().groupby("seed").agg(gmean))
 
 
 def report_tables(loss, seconds):

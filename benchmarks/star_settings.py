@@ -23,8 +23,8 @@ from sklearn.model_selection import train_test_split
 from sklearn.preprocessing import StandardScaler
 from skorch import NeuralNetRegressor
 from skorch.callbacks import LRScheduler
-from star_cache import cached
 from star_methods import poster_methods, star, table_net
+from star_results import cached, gmean_and_spread
 from star_rivals import TorchEnsemble
 
 D = 5
@@ -79,7 +79,10 @@ def methods(net, seed):
         ),
         **poster,
         # Five folds of 80% of the rows cost four times as much as the rest.
-        "snapshot, cv=5": star(net, seed, n_members=D, cv=5),
+        **{
+            f"{members}, cv=5": star(net, seed, n_members=D, members=members, cv=5)
+            for members in ("snapshot", "independent")
+        },
         "Ensemble of 24": clone(poster["Ensemble"]).set_params(n_members=4 * (D + 1)),
         "torchensemble snapshot": TorchEnsemble(D + 1, net.max_epochs, snapshots=True),
         "torchensemble voting": TorchEnsemble(D + 1, net.max_epochs, snapshots=False),
@@ -130,14 +133,21 @@ def report(results):
         print_row(
             method,
             *(f"{cell:.3f}" for cell in (*by_table[names], *by_budget)),
-            f"{gmean(by_seed):.3f} ± {by_seed.std():.3f}",
+            gmean_and_spread(by_seed),
             f"{seconds[method] / seconds[BASELINE]:.1f}",
         )
-    by_table = ratios.groupby("table").agg(gmean).loc[names]
-    best = by_table.filter(regex="learned|exact|uniform").min(axis=1)
+    report_folds(wide, names)
+
+
+def report_folds(mse, names):
+    """Compare folds with the Star setting that tested best on each table."""
+    mse = mse.groupby(["table", "seed"]).agg(gmean)
+    settings = mse.filter(regex="learned|exact|uniform")
+    best = settings.groupby("table").agg(gmean).idxmin(axis=1)
     print_header("/ the best setting without folds", *names)
-    for method in by_table.filter(like="cv="):
-        print_row(method, *(f"{cell:.3f}" for cell in by_table[method] / best))
+    for method in mse.filter(like="cv="):
+        ratios = [mse.loc[name, method] / mse.loc[name, best[name]] for name in names]
+        print_row(method, *map(gmean_and_spread, ratios))
 
 
 if __name__ == "__main__":
