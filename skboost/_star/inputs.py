@@ -116,13 +116,14 @@ class Categories:
         X = X.reshape(len(X), -1)
         mask = np.zeros(X.shape[1], dtype=bool)
         if X.dtype.kind in "OU":
-            mask[:] = [any(isinstance(v, str) for v in column) for column in X.T]
+            X = _with_nan(X)
+            mask[:] = [_holds_strings(*column) for column in enumerate(X.T)]
             if hasattr(given, "iloc"):
                 mask |= [dtype.name == "category" for dtype in given.dtypes]
         if not mask.any():
             return cls(mask, None)
         encoder = OrdinalEncoder(handle_unknown="use_encoded_value", unknown_value=-1)
-        return cls(mask, encoder.fit(_with_nan(X[:, mask])))
+        return cls(mask, encoder.fit(X[:, mask]))
 
     @numpy_only
     def apply(self, X: Array) -> Array:
@@ -144,6 +145,21 @@ def _with_nan(X: Array) -> Array:
     missing = [type(value).__name__ in ("NoneType", "NAType") for value in X.flat]
     X[np.reshape(missing, X.shape)] = np.nan
     return X
+
+
+def _holds_strings(position: int, column: Array) -> bool:
+    strings = np.array([isinstance(value, str) for value in column])
+    if not strings.any():
+        return False
+    # Taking such a column for categories would let one "n/a" spoil its numbers.
+    others = column[~strings & (column == column)]  # NaN does not equal itself
+    if len(others):
+        raise TypeError(
+            f"Column {position} of X mixes strings, such as {column[strings][0]!r}, "
+            f"with values such as {others[0]!r}. Make it all strings, or all numbers "
+            "with NaN for what is missing."
+        )
+    return True
 
 
 def _as_floats(position: int, column: Array) -> Array:

@@ -116,6 +116,8 @@ def test_it_keeps_up_with_trees_and_with_ridge_on_their_ground(rival):
 def test_what_a_table_may_not_hold_is_named():
     with pytest.raises(TypeError, match=r"Column 7 .*Timestamp"):
         quick().fit(TABLE.assign(day=pd.Timestamp("2020")), PRICE)
+    with pytest.raises(TypeError, match=r"Column 3 .*'n/a'.*2\.5"):
+        quick().fit(TABLE.assign(rooms=[None, 2.5, "n/a", 1] * 100), PRICE)
     with pytest.raises(ValueError, match=r"Column 0 .*'big'"):
         quick().fit(TABLE, PRICE).predict(TABLE.assign(size="big"))
     with pytest.raises(ValueError, match="infinity"):
