@@ -37,6 +37,7 @@ METHODS = {
     "tabm": (rivals.tabm, 1, 1500),
     "realmlp": (rivals.realmlp, 1, 1500),
     "plain_mlp": (rivals.plain_mlp, 3, 3000),
+    "plain_mlp_folds": (partial(rivals.plain_mlp, cv=5), 3, 3000),
     "no_folds": (partial(star, cv=None), 3, 3000),
     "no_star_net": (partial(star, star_epochs=0), 3, 3000),
 }
@@ -44,6 +45,7 @@ METHODS = {
 OTHER_WEIGHTS = {"equal_weights": np.full(6, 1 / 6), "last_member": np.eye(6)[4]}
 ABLATION = {
     "plain_mlp": "`cv=None`, and a plain MLP",
+    "plain_mlp_folds": "`cv=5`, and a plain MLP",
     "no_folds": "`cv=None`",
     "equal_weights": "the same six nets, with equal weights",
     "last_member": "the last member alone",

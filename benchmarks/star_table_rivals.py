@@ -65,8 +65,8 @@ def perceptron(n_outputs):
     return nn.Sequential(*hidden[0], *hidden[1], nn.Linear(128, n_outputs))
 
 
-def plain_mlp(X, classes, seed):
-    """The poster's method with an ordinary MLP, on standardised columns."""
+def plain_mlp(X, classes, seed, cv=None):
+    """Star with an ordinary MLP, on standardised columns."""
     net = NeuralNet(
         perceptron,
         criterion=nn.CrossEntropyLoss if classes else nn.MSELoss,
@@ -78,7 +78,7 @@ def plain_mlp(X, classes, seed):
         train_split=None,
     )
     kind = StarEnsembleClassifier if classes else StarEnsembleRegressor
-    star = kind(net, n_outputs_param="module__n_outputs", random_state=seed)
+    star = kind(net, n_outputs_param="module__n_outputs", random_state=seed, cv=cv)
     model = numeric(make_pipeline(StandardScaler(), star))
     if classes:
         return model
