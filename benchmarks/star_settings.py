@@ -1,9 +1,13 @@
-"""Which Star setting to pick: test MSE on six real tables, at equal total epochs.
+"""Which Star setting to pick: test MSE on six real tables, with the poster's net.
 
-Usage: python benchmarks/star_settings.py N_SPLITS
+Usage: python benchmarks/star_settings.py N_SPLITS FOLDER
+
+Each fit's result is kept in FOLDER, so a run that was stopped goes on where it was.
 """
 
 import sys
+import time
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -20,12 +24,12 @@ from sklearn.preprocessing import StandardScaler
 from skorch import NeuralNetRegressor
 from skorch.callbacks import LRScheduler
 from star_methods import poster_methods, star, table_net
+from star_results import cached, gmean_and_spread
 from star_rivals import TorchEnsemble
 
 D = 5
 BUDGETS = (5, 30)  # epochs a member
-# The advice for each budget. It was chosen on split 0, so the table starts at split 1.
-ADVISED = {5: "snapshot, learned", 30: "independent, learned"}
+BASELINE = "one net, one cosine"
 
 
 def tables():
@@ -74,6 +78,12 @@ def methods(net, seed):
             annealed, seed, n_members=D, members="independent"
         ),
         **poster,
+        # Five folds of 80% of the rows cost four times as much as the rest.
+        **{
+            f"{members}, cv=5": star(net, seed, n_members=D, members=members, cv=5)
+            for members in ("snapshot", "independent")
+        },
+        "Ensemble of 24": clone(poster["Ensemble"]).set_params(n_members=4 * (D + 1)),
         "torchensemble snapshot": TorchEnsemble(D + 1, net.max_epochs, snapshots=True),
         "torchensemble voting": TorchEnsemble(D + 1, net.max_epochs, snapshots=False),
         "scikit-learn bagging": BaggingRegressor(flat, D + 1, random_state=seed),
@@ -85,50 +95,63 @@ def standardised(train, test):
     return (np.float32(scaler.transform(part)) for part in (train, test))
 
 
-def run_split(seed):
+def fit_and_test(model, seed, X, X_test, y, y_test):
+    """Return the test MSE, and the CPU seconds of the fit."""
+    torch.manual_seed(seed)
+    start = time.process_time()
+    model.fit(X, y[:, 0])
+    seconds = time.process_time() - start
+    return mean_squared_error(y_test, model.predict(X_test)), seconds
+
+
+def run_split(seed, folder):
     for table, rows, y in tables():
         size = min(300, int(0.7 * len(y)))
         parts = train_test_split(rows, y[:, None], train_size=size, random_state=seed)
-        X, X_test, y, y_test = *standardised(*parts[:2]), *standardised(*parts[2:])
+        parts = [*standardised(*parts[:2]), *standardised(*parts[2:])]
         for epochs in BUDGETS:
-            for name, model in methods(table_net(X.shape[1], epochs), seed).items():
-                torch.manual_seed(seed)
-                predicted = model.fit(X, y[:, 0]).predict(X_test)
-                yield name, table, epochs, mean_squared_error(y_test, predicted)
+            for name, model in methods(table_net(rows.shape[1], epochs), seed).items():
+                fit = partial(fit_and_test, model, seed, *parts)
+                result = cached(folder, f"{name}-{table}-{epochs}-{seed}", fit)
+                yield seed, table, epochs, name, *result
 
 
-def report(errors):
+def report(results):
     """Print MSE relative to one long run: geometric means of paired ratios."""
-    frame = pd.DataFrame(errors, columns=["method", "table", "epochs", "mse", "seed"])
-    advised = frame[frame["method"] == frame["epochs"].map(ADVISED)]
-    frame = pd.concat([advised.assign(method="advised"), frame])
-    wide = frame.pivot(
-        index=["seed", "table", "epochs"], columns="method", values="mse"
-    )
-    ratios = wide.div(wide["one net, one cosine"], axis=0)
+    keys = ["seed", "table", "epochs"]
+    frame = pd.DataFrame(results, columns=[*keys, "method", "mse", "seconds"])
+    wide = frame.pivot(index=keys, columns="method", values="mse")
+    ratios = wide.div(wide[BASELINE], axis=0)
+    seconds = frame.groupby("method")["seconds"].sum()
     names = frame["table"].unique()
     budgets = [f"{epochs} epochs" for epochs in BUDGETS]
-    print_header("method", *names, *budgets, "all", "against advised", "beats advised")
+    print_header("method", *names, *budgets, "all", "time")
     for method in frame["method"].unique():
-        ratio, versus = ratios[method], wide[method] / wide["advised"]
-        cells = [
-            *ratio.groupby("table").agg(gmean)[names],
-            *ratio.groupby("epochs").agg(gmean),
-            gmean(ratio),
-        ]
-        by_split = versus.groupby("seed").agg(gmean)
+        by_seed, by_table, by_budget = (
+            ratios[method].groupby(key).agg(gmean) for key in keys
+        )
         print_row(
             method,
-            *(f"{cell:.3f}" for cell in cells),
-            f"{gmean(versus):.3f} ± {by_split.std():.3f}",
-            f"{np.sum(versus < 1)} of {len(versus)}",
+            *(f"{cell:.3f}" for cell in (*by_table[names], *by_budget)),
+            gmean_and_spread(by_seed),
+            f"{seconds[method] / seconds[BASELINE]:.1f}",
         )
+    report_folds(wide, names)
+
+
+def report_folds(mse, names):
+    """Compare folds with the Star setting that tested best on each table."""
+    mse = mse.groupby(["table", "seed"]).agg(gmean)
+    settings = mse.filter(regex="learned|exact|uniform")
+    best = settings.groupby("table").agg(gmean).idxmin(axis=1)
+    print_header("/ the best setting without folds", *names)
+    for method in mse.filter(like="cv="):
+        ratios = [mse.loc[name, method] / mse.loc[name, best[name]] for name in names]
+        print_row(method, *map(gmean_and_spread, ratios))
 
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
-    errors = []
-    for seed in range(1, 1 + int(sys.argv[1])):
-        errors += [(*result, seed) for result in run_split(seed)]
-        print(f"\nAfter {seed} split(s):")
-        report(errors)
+    # Split 0 is for trying settings out.
+    seeds = range(1, 1 + int(sys.argv[1]))
+    report([result for seed in seeds for result in run_split(seed, sys.argv[2])])
