@@ -39,13 +39,14 @@ class Steps:
 
     def mend(self, findings: Findings) -> HostArray | None:
         """Solve again with the rows that a pass found; None if that cannot help."""
-        if not self._working.grow(findings):
-            return None
-        if self._learned is not None:
-            assert self.found.constrain is not None
-            self._learned = self.found.constrain(self._working.sets[-1])
-        self._take(self._learned if self.posed.fixed is None else self._fixed())
-        return self.found.perturbation
+        step = None
+        while self._working.grow(findings):
+            if self._learned is not None:
+                assert self.found.constrain is not None
+                self._learned = self.found.constrain(self._working.sets[-1])
+            self._take(self._learned if self.posed.fixed is None else self._fixed())
+            findings = self._working.check_next(step := self.found.perturbation)
+        return step
 
     def _take(self, point: Array) -> None:
         if point.size and (step := self.posed.coordinates.lift(point)).any():

@@ -12,8 +12,9 @@ from sklearn.base import clone
 from strict import DEVICE, open_strict
 
 from skboost import FeatureSubspace, LLBoostClassifier, LLBoostRegressor, make_head
-from skboost._llboost import boosting, feature_subspace
+from skboost._llboost import boosting, feature_subspace, working_set
 from skboost._llboost.arrays import backend, stored
+from skboost._llboost.findings import Findings
 from skboost._llboost.solvers.convex import folds, projection
 from skboost._llboost.subspace import sources
 from skboost.exceptions import ConflictError
@@ -67,6 +68,25 @@ def test_rows_are_fixed_within_max_drift(store):
     assert_array_equal(model.predict(X[wrong]), y[wrong])
     assert_array_equal(model.predict(old), head.predict(old))
     assert np.abs(model.decision_function(old) - head.decision_function(old)).max() <= 2
+
+
+def test_near_rows_that_found_no_room_spare_passes(store, monkeypatch):
+    head, old, new, _ = drifted_classes(5, 4000)
+    model = LLBoostClassifier(head, protect=store(old))
+    monkeypatch.setattr(working_set, "MIN_ROWS", 1)
+    reduce, purposes = stored.Stored.reduce, []
+
+    def counted(*arguments):
+        purposes.append(arguments[-1])
+        return reduce(*arguments)
+
+    monkeypatch.setattr(stored.Stored, "reduce", counted)
+    assert_array_equal(model.fit(*new).predict(old), head.predict(old))
+    n_passes = len(purposes)
+    nothing = Findings(0.0, 0, {})
+    monkeypatch.setattr(working_set.WorkingSet, "check_next", lambda *_: nothing)
+    model.fit(*new)
+    assert n_passes < len(purposes) - n_passes
 
 
 def test_a_clash_names_the_stored_row(store):
