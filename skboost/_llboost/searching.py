@@ -22,6 +22,8 @@ from skboost._llboost.solvers.random.setup import Search
 from skboost._warnings import warn
 
 TABLE_COLUMNS = ("gamma", "validation_score", "out_of_fold_score", "out_of_fold_loss")
+# With more, scoring every step for the table would take a quarter of the search.
+MAX_SCORES = 2**24
 
 
 @dataclass(frozen=True)
@@ -109,7 +111,12 @@ def _search_convex(
         return float(np.linalg.norm(perturbation)), score
 
     def record(step: Step, loss: float) -> None:
-        described = describe(step.coordinates, lift(step.coordinates))
+        perturbation = lift(step.coordinates)
+        if new.scores.size > MAX_SCORES and perturbation.any():
+            progress(1)
+            described = float(np.linalg.norm(perturbation)), math.nan
+        else:
+            described = describe(step.coordinates, perturbation)
         whole = step.held_out.shape == new.scores.shape
         rows.append(
             (*described, scorer.of_scores(step.held_out) if whole else math.nan, loss)

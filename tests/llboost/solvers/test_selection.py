@@ -9,7 +9,7 @@ from problems import boost, booster_for, fit_head, make_data
 from sklearn.linear_model import LogisticRegression
 
 from skboost import LLBoostClassifier, LLBoostRegressor, make_head
-from skboost._llboost import near_copies
+from skboost._llboost import near_copies, searching
 from skboost._llboost.arrays.backend import cpu_backend
 from skboost._llboost.arrays.rows import Rows
 
@@ -44,6 +44,16 @@ def test_near_copies_are_held_out_together(kind, jitter, n_copies):
     )
     assert_allclose(found, told, rtol=1e-5)
     assert apart.min() < 0.6 * found.min()
+
+
+def test_a_huge_job_scores_only_the_head_and_the_chosen_step(monkeypatch):
+    data = make_data("regression")
+    full = boost(fit_head(data), data)
+    monkeypatch.setattr(searching, "MAX_SCORES", 1)
+    model = boost(fit_head(data), data)
+    scores = model.search_results_["validation_score"]
+    assert_allclose(scores[~np.isnan(scores)], [full.baseline_score_, full.best_score_])
+    assert_allclose(model.perturbation_, full.perturbation_)
 
 
 def test_rows_that_recur_in_the_data_are_no_copies():
