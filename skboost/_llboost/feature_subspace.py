@@ -59,6 +59,7 @@ class FeatureSubspace:
 
     Examples
     --------
+    >>> import numpy as np
     >>> from skboost import FeatureSubspace
     >>> rng = np.random.default_rng(0)
     >>> mixing = rng.normal(size=(5, 40))
