@@ -4,6 +4,7 @@ Usage: python benchmarks/speed.py [small] [cifar] [convex]
 """
 
 import os
+import warnings
 from functools import partial
 
 import numpy as np
@@ -17,6 +18,7 @@ from threadpoolctl import threadpool_limits
 from torch_search import TorchSearch, held_directions
 
 from skboost import LLBoostClassifier
+from skboost.exceptions import HeadKeptWarning
 
 N_CANDIDATES = 100_000
 
@@ -54,7 +56,7 @@ def random_search(train, val, rank, multiples, batch_sizes, repeats):
             random_state=0,
         )
         fit = partial(model.fit, *train, X_val=val[0], y_val=val[1])
-        fast = seconds(fit, 7)
+        fast = seconds(fit, max(3, repeats))
         print_row(
             multiple, f"{model.best_score_:.4f}", f"{fast:.3f}", f"{slow / fast:.0f}"
         )
@@ -100,4 +102,5 @@ def convex():
 
 
 if __name__ == "__main__":
+    warnings.simplefilter("ignore", HeadKeptWarning)
     run_cases(small, cifar, convex, threads=None)

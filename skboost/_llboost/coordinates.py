@@ -30,6 +30,8 @@ class Coordinates:
     lift: Callable[[Array], HostArray]
     size: int
     space: SearchSpace | None = None
+    #: Whether a point is as long as its perturbation.
+    keeps_norm: bool = False
 
 
 @dataclass(frozen=True)
@@ -74,7 +76,7 @@ class Reduction:
         def lift(point: Array) -> HostArray:
             return self._restore(backend.to_host(space.lift(point)))
 
-        return Coordinates(features, lift, space.size, space)
+        return Coordinates(features, lift, space.size, space, self.units is None)
 
     def whole_complement(self) -> Coordinates:
         """Use every direction that is not held, and leave the rows as they are."""

@@ -101,22 +101,18 @@ def _search_convex(
     )
     rows: list[tuple[float, ...]] = []
 
-    def describe(point: Array, perturbation: HostArray) -> tuple[float, float]:
-        progress(1)
+    def score_of(point: Array) -> float:
         if scorer.metric is None:
-            score = scorer.of_perturbation(perturbation)
-        else:
-            scores = new.features.times(point) + backend.asarray(new.scores)
-            score = scorer.of_scores(scores)
-        return float(np.linalg.norm(perturbation)), score
+            return scorer.of_perturbation(lift(point))
+        return scorer.of_scores(new.features.times(point) + backend.asarray(new.scores))
 
     def record(step: Step, loss: float) -> None:
-        perturbation = lift(step.coordinates)
-        if new.scores.size > MAX_SCORES and perturbation.any():
-            progress(1)
-            described = float(np.linalg.norm(perturbation)), math.nan
-        else:
-            described = describe(step.coordinates, perturbation)
+        progress(1)
+        point = step.coordinates
+        same = backend.to_host(point) if posed.coordinates.keeps_norm else lift(point)
+        norm = float(np.linalg.norm(same))
+        skip = norm > 0 and new.scores.size > MAX_SCORES
+        described = norm, math.nan if skip else score_of(point)
         whole = step.held_out.shape == new.scores.shape
         rows.append(
             (*described, scorer.of_scores(step.held_out) if whole else math.nan, loss)
@@ -135,7 +131,8 @@ def _search_convex(
     if point is None:
         return Found(0.0, rows, n_iter=solution.n_steps, evidence=evidence)
     perturbation = lift(point)
-    norm, score = describe(point, perturbation)
+    norm, score = float(np.linalg.norm(perturbation)), score_of(point)
+    progress(1)
     if choice is None:
         rows.append((gamma or 0.0, score))
     else:

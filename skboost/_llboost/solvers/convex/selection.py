@@ -60,19 +60,22 @@ def choose_step(
     )
     steps: list[Step] = []
     losses: list[HostArray] = []
+    totals: list[float] = []
 
     def take(step: Step) -> None:
         measure = _decision_losses if classifies else row_losses
         losses.append(
             np.bincount(new.groups, measure(problem, step.held_out) * weights)
         )
-        record(step, float(losses[-1].sum()))
+        totals.append(float(losses[-1].sum()))
+        record(step, totals[-1])
         steps.append(replace(step, held_out=None))
 
     def compare(index: int) -> tuple[float, float]:
         """Return a step's excess over the best, and its standard error."""
         # Paired: what makes a row hard for every step cancels in the difference.
-        excess, n = losses[index] - min(losses, key=np.sum), max(2, len(shares))
+        excess = losses[index] - losses[totals.index(min(totals))]
+        n = max(2, len(shares))
         spread = np.linalg.norm(excess - shares * excess.sum())
         return float(excess.sum()), float(spread * math.sqrt(n / (n - 1)))
 
@@ -81,11 +84,13 @@ def choose_step(
     closed_form = isinstance(problem.link, Identity)
     for step in path if len(shares) >= MIN_GROUPS else ():
         take(step)
-        (rise, _), (gain, error) = compare(-1), compare(0)
-        hopeless = rise > (0.1 if closed_form else 0.02) * abs(losses[-1].sum() - rise)
-        # Each step of an iterative solver costs more than the last.
-        if hopeless or (not closed_form and rise > error / 10 and gain > 2 * error):
+        rise = totals[-1] - min(totals)
+        if rise > (0.1 if closed_form else 0.02) * abs(min(totals)):
             break
+        if not closed_form:  # each step of an iterative solver costs more than the last
+            gain, error = compare(0)
+            if rise > error / 10 and gain > 2 * error:
+                break
 
     risk = 1.0 if classifies else _risk(problem)
     needed = 1.0 if classifies else min(risk, 50 / len(shares))
@@ -95,7 +100,7 @@ def choose_step(
     gain, error = compare(0)
     # The harm of a wild row grows with the square of the step, and the gain does not.
     doubt = min(1.0, 3 * error / (gain or 1.0)) ** 2 * max(0.0, risk - 1) / 3
-    evidence = Evidence(float(losses[0].sum()), gain, error, len(shares))
+    evidence = Evidence(totals[0], gain, error, len(shares))
     return Choice(index, steps[index], 1 - 0.4 * doubt, evidence)
 
 
