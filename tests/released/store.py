@@ -10,10 +10,12 @@ import numpy as np
 import pandas as pd
 import torch
 from scipy import sparse
-from sklearn.base import is_classifier
+from sklearn.base import clone, is_classifier
 from sklearn.cross_decomposition import PLSRegression
+from sklearn.ensemble import HistGradientBoostingRegressor, RandomForestClassifier
 from sklearn.frozen import FrozenEstimator
 from sklearn.linear_model import LogisticRegression, Ridge
+from sklearn.model_selection import FixedThresholdClassifier
 from sklearn.multiclass import OneVsRestClassifier
 from sklearn.naive_bayes import MultinomialNB
 from sklearn.neural_network import MLPClassifier
@@ -62,9 +64,9 @@ def chained():
     return skboost.LLBoostRegressor(head, protect=X[:22]), X[22:], VALUES[22:]
 
 
-def star(kind, y, estimator=None, **parameters):
+def star(kind, y, estimator=None, rows=X, **parameters):
     epochs = {"n_members": 2, "epochs_per_member": 1, "star_epochs": 1}
-    return kind(estimator, random_state=0, **epochs | parameters), X, y
+    return kind(estimator, random_state=0, **epochs | parameters), rows, y
 
 
 def cases():
@@ -98,6 +100,56 @@ def cases():
     }
 
 
+def shops(n_rows=120):
+    """Return a table with categories, words and gaps, and its targets."""
+    table = pd.DataFrame({"shop": pd.Categorical(10 * LABELS), "size": X[:, 0]})
+    table["town"] = pd.Categorical(np.array(list("ab"))[(X[:, 1] > 0) * 1])
+    table.loc[::9, "size"] = np.nan
+    return table[:n_rows], (LABELS + X[:, 0] + (X[:, 1] > 0))[:n_rows]
+
+
+def cases_of_format_2():
+    table, prices = shops()
+    numbers, positive, kernel = X[:, :3], VALUES > 0, {"kernel": "laplacian"}
+    trees = HistGradientBoostingRegressor(max_iter=5, min_samples_leaf=2)
+    counts = clone(trees).set_params(loss="poisson")
+    forest = RandomForestClassifier(10, random_state=0)
+    threshold = FixedThresholdClassifier(LogisticRegression(), threshold=0.3)
+    two = FrozenEstimator(LogisticRegression().fit(X[:9], positive[:9] * 1))
+    grown = skboost.LLBoostClassifier(two, protect=X[:9], new_classes="add")
+    return {
+        "kernel": booster(trees, table, prices, **kernel),
+        "kernel of counts": booster(counts, numbers, np.exp(X[:, 0]), **kernel),
+        "kernel of a forest": booster(forest, numbers, X[:, 0] > 0, **kernel),
+        "kernel of classes": booster(LogisticRegression(), X, LABELS, kernel="rbf"),
+        "threshold": booster(threshold, X, positive),
+        "several labels": booster(
+            OneVsRestClassifier(LogisticRegression()), X, (SCORES > 0) * 1
+        ),
+        "new class": (grown, X[NEW], np.where(X[NEW, 0] > 0.5, 2, positive[NEW])),
+        "max_drift": booster(Ridge(), numbers, X[:, 0] ** 3, max_drift=0.5),
+        "star of a table": star(skboost.StarEnsembleRegressor, prices, rows=table),
+        "star of its classes": star(
+            skboost.StarEnsembleClassifier, prices > 1, rows=table
+        ),
+    }
+
+
+def rounds():
+    """Return a model after two rounds, a third round, and the rows that it fixed."""
+    model, X_new, y_new = booster(LogisticRegression(), X, LABELS)
+    wrong = np.flatnonzero(model.estimator.predict(X_new) != y_new)[:3]
+    model.partial_fit(X_new[wrong], y_new[wrong], must_fix=True)
+    model.partial_fit(X_new[40:100], y_new[40:100])
+    return pickle.dumps(model), (X_new[100:], y_new[100:]), (X_new[wrong], y_new[wrong])
+
+
+def report():
+    before, after = (Ridge(alpha).fit(X, VALUES) for alpha in (1, 100))
+    changes = skboost.compare_models(before, after, X, pd.Series(VALUES, name="price"))
+    return pickle.dumps(changes), dict(vars(changes)), repr(changes)
+
+
 def record(model, X, y):
     outputs = {m: getattr(model, m)(X) for m in METHODS if hasattr(model, m)}
     fitted = [name for name in vars(model) if name.endswith("_")]
@@ -126,8 +178,10 @@ def signatures():
 
 
 if __name__ == "__main__":
+    version = int(sys.argv[2])
+    unfitted = cases() | (cases_of_format_2() if version > 1 else {})
     models = {
-        name: record(model.fit(X, y), X, y) for name, (model, X, y) in cases().items()
+        name: record(model.fit(X, y), X, y) for name, (model, X, y) in unfitted.items()
     }
     data = (X[OLD], None), (X[NEW], LABELS[NEW])
     of_a_network = skboost.nn.boost_model(network(), *data)[1]
@@ -142,5 +196,7 @@ if __name__ == "__main__":
         "models": models,
         "subspaces": subspaces,
         "signatures": signatures(),
+        "rounds": [rounds()] if version > 1 else [],
+        "reports": [report()] if version > 1 else [],
     }
     Path(sys.argv[1]).write_bytes(pickle.dumps(stored))

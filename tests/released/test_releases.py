@@ -21,22 +21,23 @@ from sklearn.base import clone, is_classifier
 import skboost
 
 # One commit for each version of the stored format.
-RELEASES = {1: "5d36ae0"}
+RELEASES = {1: "5d36ae0", 2: "2086226"}
 HERE = Path(__file__).parent
 
 
-@pytest.fixture(scope="module", params=RELEASES.values())
+@pytest.fixture(scope="module", params=RELEASES)
 def release(request, tmp_path_factory):
     folder, root = tmp_path_factory.mktemp("release"), HERE.parents[1]
     if not (root / ".git").exists():
         pytest.skip("The code of a release comes from git, and this is no clone.")
-    archive = folder / "source.tar"
-    command = ["git", "archive", "--output", archive, request.param, "skboost"]
+    archive, version = folder / "source.tar", request.param
+    command = ["git", "archive", "--output", archive, RELEASES[version], "skboost"]
     subprocess.run(command, cwd=root, check=True)
     shutil.unpack_archive(archive, folder, filter="data")
     path = os.pathsep.join([str(folder), os.environ.get("PYTHONPATH", "")])
+    script = [HERE / "store.py", folder / "stored", str(version)]
     subprocess.run(
-        [sys.executable, "-W", "ignore", HERE / "store.py", folder / "stored"],
+        [sys.executable, "-W", "ignore", *script],
         cwd=folder,
         env=os.environ | {"PYTHONPATH": path},
         check=True,
@@ -71,6 +72,24 @@ def test_estimators_can_be_cloned_and_fitted_again(release):
         else:
             alike = np.corrcoef(predicted.ravel(), outputs["predict"].ravel())[0, 1]
             assert alike > 0.9, name
+
+
+def test_rounds_go_on_after_loading(release):
+    for stored, latest, fixed in release["rounds"]:
+        model = pickle.loads(stored)
+        head, before = model.estimator, model.perturbation_
+        assert model.partial_fit(*latest).score(*fixed) == 1
+        assert not np.allclose(model.perturbation_, before)
+        assert_array_equal(model.predict(model.protect), head.predict(model.protect))
+
+
+def test_reports_open_whole_and_print_the_same(release):
+    for stored, fields, text in release["reports"]:
+        report = pickle.loads(stored)
+        assert repr(report) == text
+        assert "price" in report._repr_html_()
+        for name, value in fields.items():
+            assert_array_equal(getattr(report, name), value, name)
 
 
 def test_subspaces_open_and_protect_their_rows(release):
