@@ -3,7 +3,7 @@
 from skboost._changes import ChangeReport, compare_models
 from skboost._llboost.estimators import LLBoostClassifier, LLBoostRegressor
 from skboost._llboost.feature_subspace import FeatureSubspace
-from skboost._llboost.heads.linear import make_head
+from skboost._llboost.heads.linear.models import make_head
 from skboost._star.estimators import StarEnsembleClassifier, StarEnsembleRegressor
 
 __version__ = "0.1.0"

@@ -17,14 +17,14 @@ except ImportError as error:
 from skboost._llboost.arrays.backend import HostArray
 from skboost._llboost.estimators import LLBoostClassifier, LLBoostRegressor
 from skboost._llboost.feature_subspace import FeatureSubspace
-from skboost._llboost.heads.torch_copy import evaluating
+from skboost._llboost.heads.torch.batches import as_batches
+from skboost._llboost.heads.torch.copies import evaluating
+from skboost._llboost.heads.torch.reading import Reader
+from skboost._llboost.heads.torch.targets import read_targets
+from skboost._llboost.heads.torch.writing import Boosted
 from skboost._llboost.links.identity import Identity
 from skboost._llboost.links.sigmoid import Sigmoid
 from skboost._llboost.links.softmax import Softmax
-from skboost._llboost.torch_models.batches import as_batches
-from skboost._llboost.torch_models.reading import Reader
-from skboost._llboost.torch_models.targets import read_targets
-from skboost._llboost.torch_models.writing import Boosted
 from skboost._llboost.validation import check_must_fix, check_parameters
 from skboost.exceptions import ConflictError
 

@@ -14,20 +14,21 @@ from sklearn.utils import Tags, check_array, check_random_state, get_tags
 from sklearn.utils.metaestimators import available_if
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from skboost._llboost import rounds, validation
+from skboost._llboost import validation
 from skboost._llboost.arrays.backend import HostArray, to_host
 from skboost._llboost.arrays.devices import gpu_holding
 from skboost._llboost.arrays.rows import FEATURE_FORMAT, is_mapped
 from skboost._llboost.arrays.stored import is_unread, rows_to_sample, with_known_length
+from skboost._llboost.data import rounds
+from skboost._llboost.data.samples import Sample, count_rows
+from skboost._llboost.data.settings import Settings
+from skboost._llboost.data.split import Roles, split
+from skboost._llboost.data.targets import Task
 from skboost._llboost.feature_subspace import FeatureSubspace
-from skboost._llboost.fitting import fit_attributes
+from skboost._llboost.fit.attributes import fit_attributes
 from skboost._llboost.heads import columns, wrappers
-from skboost._llboost.heads.networks import as_net_input, is_network, is_skorch
-from skboost._llboost.roles import Roles, split
-from skboost._llboost.samples import Sample, count_rows
-from skboost._llboost.settings import Settings
+from skboost._llboost.heads.linear.networks import as_net_input, is_network, is_skorch
 from skboost._llboost.subspace.sources import is_table
-from skboost._llboost.tasks import Task
 from skboost._loading import DefaultsOnLoadMixin
 
 

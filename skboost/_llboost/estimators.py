@@ -11,7 +11,7 @@ from sklearn.utils.validation import check_is_fitted
 
 from skboost._llboost.arrays.backend import HostArray
 from skboost._llboost.base import BaseLLBoost, HostScoreMixin
-from skboost._llboost.tasks import Classification, Regression
+from skboost._llboost.data.targets import Classification, Regression
 
 
 class LLBoostRegressor(HostScoreMixin, RegressorMixin, BaseLLBoost):

@@ -1,6 +1,6 @@
 """The paths that pickles of format 1 name."""
 
-from skboost._llboost.heads.linear import (
+from skboost._llboost.heads.linear.models import (
     LinearClassifier,
     LinearRegressor,
     logistic_link,

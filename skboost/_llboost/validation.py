@@ -13,7 +13,7 @@ from skboost._llboost.arrays.backend import HostArray, to_host
 from skboost._llboost.arrays.devices import check_device
 from skboost._llboost.feature_subspace import FeatureSubspace
 from skboost._llboost.heads import wrappers
-from skboost._llboost.heads.networks import is_network, is_skorch
+from skboost._llboost.heads.linear.networks import is_network, is_skorch
 from skboost._warnings import warn
 
 

@@ -10,11 +10,11 @@ from sklearn.metrics import pairwise_distances_argmin
 from skboost._llboost.arrays.backend import HostArray
 from skboost._llboost.arrays.stored import Stored
 from skboost._llboost.constraints.base import Outputs
+from skboost._llboost.data.samples import Sample, take_rows
+from skboost._llboost.data.targets import encode
 from skboost._llboost.feature_subspace import FeatureSubspace
-from skboost._llboost.heads.blocks import HeadPair
+from skboost._llboost.heads.linear.blocks import HeadPair
 from skboost._llboost.links.base import Link
-from skboost._llboost.samples import Sample, take_rows
-from skboost._llboost.tasks import encode
 
 
 @dataclass(frozen=True)

@@ -13,8 +13,8 @@ from skboost._llboost.arrays.rows import column_range
 from skboost._llboost.feature_subspace import FeatureSubspace
 from skboost._llboost.heads import wrappers
 from skboost._llboost.heads.base import Head, HeadRows
-from skboost._llboost.heads.linear import LinearClassifier, LinearRegressor
-from skboost._llboost.heads.networks import is_skorch
+from skboost._llboost.heads.linear.models import LinearClassifier, LinearRegressor
+from skboost._llboost.heads.linear.networks import is_skorch
 from skboost._llboost.subspace.sources import column_names
 
 OUTER_PIPELINE = (

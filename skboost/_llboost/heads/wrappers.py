@@ -10,7 +10,7 @@ from sklearn.frozen import FrozenEstimator
 from sklearn.pipeline import Pipeline
 from sklearn.utils.validation import check_is_fitted, has_fit_parameter
 
-from skboost._llboost.samples import Sample
+from skboost._llboost.data.samples import Sample
 
 
 def _inner(model: Any) -> Any:

@@ -12,8 +12,10 @@ from sklearn.frozen import FrozenEstimator
 
 from skboost._llboost.arrays.backend import HostArray, block_slices, cpu_backend
 from skboost._llboost.constraints.base import Outputs
+from skboost._llboost.data.groups import group_rows
+from skboost._llboost.data.samples import Sample
+from skboost._llboost.data.settings import Settings
 from skboost._llboost.heads import objectives, wrappers
-from skboost._llboost.heads.affine import identity_head
 from skboost._llboost.heads.base import Head, HeadRows, Held
 from skboost._llboost.heads.kernel.basis import free_basis, held_basis, most_exposed
 from skboost._llboost.heads.kernel.models import (
@@ -24,11 +26,9 @@ from skboost._llboost.heads.kernel.models import (
     original_of,
 )
 from skboost._llboost.heads.kernel.points import Standardiser, distances, kernel_matrix
-from skboost._llboost.heads.linear import logistic_link
+from skboost._llboost.heads.linear.affine import identity_head
+from skboost._llboost.heads.linear.models import logistic_link
 from skboost._llboost.links.base import Link
-from skboost._llboost.samples import Sample
-from skboost._llboost.settings import Settings
-from skboost._llboost.splitting import group_rows
 
 # Holding protected outputs takes the square of their number in memory.
 MAX_HELD_ROWS = 20_000

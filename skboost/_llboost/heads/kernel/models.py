@@ -10,10 +10,10 @@ from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
 from sklearn.utils.metaestimators import available_if
 
 from skboost._llboost.arrays.backend import HostArray, block_slices
+from skboost._llboost.data.samples import count_rows, take_rows
 from skboost._llboost.heads import wrappers
 from skboost._llboost.heads.kernel.points import Standardiser, kernel_matrix
-from skboost._llboost.heads.networks import as_net_input
-from skboost._llboost.samples import count_rows, take_rows
+from skboost._llboost.heads.linear.networks import as_net_input
 
 
 @dataclass(frozen=True, repr=False)

@@ -1,0 +1,1 @@
+"""One fit. ``patch`` has the loop, and the other modules are its steps."""

@@ -1,0 +1,189 @@
+"""A model that ends in an affine map: a linear model, or a network's last layer."""
+
+import copy
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from sklearn.base import is_classifier
+from sklearn.model_selection import FixedThresholdClassifier, TunedThresholdClassifierCV
+from sklearn.multioutput import MultiOutputClassifier
+from sklearn.neural_network import MLPClassifier, MLPRegressor
+from sklearn.utils import assert_all_finite
+
+from skboost._llboost.arrays.backend import HostArray
+from skboost._llboost.arrays.rows import is_mapped, precision_of, row_blocks
+from skboost._llboost.arrays.stored import Stored, fetch_rows, rows_to_sample
+from skboost._llboost.constraints.base import Outputs
+from skboost._llboost.data.samples import Sample
+from skboost._llboost.data.settings import Settings
+from skboost._llboost.feature_subspace import FeatureSubspace
+from skboost._llboost.heads import objectives, wrappers
+from skboost._llboost.heads.base import Head, HeadRows
+from skboost._llboost.heads.columns import check_names
+from skboost._llboost.heads.linear.adapter import Opened, as_matrix
+from skboost._llboost.heads.linear.affine import AffineHead
+from skboost._llboost.heads.linear.blocks import HeadPair
+from skboost._llboost.heads.linear.networks import (
+    OpenedPerceptron,
+    OpenedSkorch,
+    is_network,
+    is_skorch,
+)
+from skboost._llboost.heads.linear.probing import outputs_of, spread_rows
+from skboost._llboost.heads.linear.wrapped import (
+    OpenedBooster,
+    OpenedGLM,
+    OpenedPerLabel,
+    OpenedThreshold,
+)
+from skboost._llboost.links.base import Link
+
+
+def open_estimator(estimator: Any, X: Any) -> Opened:
+    """Split a fitted estimator that takes rows like ``X``."""
+    if isinstance(estimator, MLPClassifier | MLPRegressor):
+        return OpenedPerceptron(estimator, X)
+    if isinstance(estimator, FixedThresholdClassifier | TunedThresholdClassifierCV):
+        return OpenedThreshold(estimator, X)
+    if isinstance(estimator, MultiOutputClassifier):
+        return OpenedPerLabel(estimator, X)
+    if getattr(estimator, "booster", None) == "gblinear":
+        return OpenedBooster(estimator, X)
+    if objectives.tweedie_power(estimator) is not None and hasattr(estimator, "coef_"):
+        return OpenedGLM(estimator, X)
+    return (OpenedSkorch if is_skorch(estimator) else Opened)(estimator, X)
+
+
+class LastStep(Head):
+    """The features are the inputs of the model's own last affine map."""
+
+    def __init__(
+        self,
+        model: Any,
+        protected: Sample | FeatureSubspace,
+        new: Sample,
+        settings: Settings,
+    ) -> None:
+        self.model, X = model, wrappers.transform(model, new.X)
+        self._opened = open_estimator(wrappers.layers(model)[-1], X)
+        self.new = self._read(new, X, whole=True)
+        if isinstance(protected, FeatureSubspace):
+            if isinstance(self._opened, OpenedGLM):
+                raise ValueError(
+                    "A FeatureSubspace cannot bound the drift of a head with a log "
+                    "link. Set protect to the rows."
+                )
+            check_names(self._opened.head, protected, "protect")
+            self.protected = _stand_ins(protected)
+        else:
+            X = wrappers.transform(model, protected.X)
+            self.protected = self._read(protected, X, whole=False)
+            if settings.solver == "convex":
+                self.protected = self._sampled(self.protected, settings)
+        matrices = self.protected.matrix, self.new.matrix
+        self._affine = affine = AffineHead(self._opened.head, *matrices)
+        self.weights, self.has_intercept = affine.weights, affine.has_intercept
+        self.classes = (
+            affine.estimator.classes_ if is_classifier(affine.estimator) else None
+        )
+        self.precision = max(precision_of(a.dtype) for a in (affine.coef, matrices[0]))
+        self.terms, self.multilabel = affine.terms, affine.multilabel
+        self.scale = float(np.linalg.norm(self.weights)) / self.weights.shape[1] ** 0.5
+        if isinstance(self._opened, OpenedGLM):  # rounding grows with the predictions
+            self.terms *= max(1.0, float(np.exp(self.scores(self.protected).max())))
+
+    def scores(
+        self, rows: HeadRows, perturbation: HostArray | None = None
+    ) -> HostArray:
+        head = self._perturbed(perturbation)
+        scores = np.empty((len(self.weights), rows.matrix.shape[0]))
+        for block in row_blocks(rows.matrix, len(scores)):
+            part = rows.matrix[block]
+            if is_mapped(rows.matrix):
+                assert_all_finite(part, input_name="X")
+            scores[:, block] = outputs_of(head, part).T
+        return scores
+
+    def link(self, scores: HostArray, y: HostArray, weights: HostArray) -> Link:
+        if self.classes is None:
+            return objectives.regressor_link(self._opened.estimator, scores, y, weights)
+        logits, threshold = self._affine.gives_logits, self._opened.threshold
+        return objectives.classifier_link(
+            scores, y, weights, logits=logits, threshold=threshold
+        )
+
+    def class_weights(self, y: HostArray, weights: HostArray) -> HostArray | None:
+        if self.classes is None:
+            return None
+        return objectives.class_weights(
+            self._opened.estimator, self.classes, y, weights
+        )
+
+    def scored(self, perturbation: HostArray | None) -> Any:
+        return self._opened.scored(self._perturbed(perturbation))
+
+    def boosted(self, perturbation: HostArray | None) -> Any:
+        head = copy.deepcopy(self._perturbed(perturbation))
+        return wrappers.with_head(self.model, self._opened.closed(head))
+
+    def outputs(self, model: Any, X: Any) -> Iterator[Outputs]:
+        X = wrappers.transform(model, X)
+        return open_estimator(wrappers.layers(model)[-1], X).outputs(X)
+
+    def paired_with(self, model: Any) -> HeadPair | None:
+        if wrappers.transformers(model) or is_network(self._opened.estimator):
+            return None
+        rows = self.protected.matrix
+        heads = self._opened, open_estimator(wrappers.layers(model)[-1], rows)
+        if type(self._opened) is not Opened:
+            return HeadPair(heads, None)
+        maps = self._affine, AffineHead(heads[1].head, rows, rows)
+        return HeadPair(heads, [(each.coef, each.intercept) for each in maps])
+
+    def identity(self) -> Any:
+        plain = self._opened.plain and not self._affine.multilabel
+        return self._affine.identity() if plain else None
+
+    def attributes(self, perturbation: HostArray) -> dict[str, Any]:
+        coef, intercept = self._affine.perturbed_weights(perturbation)
+        return {"coef_": coef, "intercept_": intercept}
+
+    def _perturbed(self, perturbation: HostArray | None) -> Any:
+        affine = self._affine
+        return (
+            affine.estimator if perturbation is None else affine.perturbed(perturbation)
+        )
+
+    def _read(self, sample: Sample, X: Any, *, whole: bool) -> HeadRows:
+        X = self._opened.hidden(X)
+        check_names(self._opened.head, X, "X" if whole else "The protected rows")
+        if is_mapped(X) and not whole:
+            as_matrix(spread_rows(X), whole=True)  # the head is probed on these
+        return HeadRows(sample, X, as_matrix(X, whole=whole))
+
+    def _sampled(self, rows: HeadRows, settings: Settings) -> HeadRows:
+        """Return a sample that points to all the rows, if they are too many to hold."""
+        classes = getattr(self._opened.head, "classes_", None)
+        n_outputs = np.size(self.new.sample.y[0]) if classes is None else len(classes)
+        if (some := rows_to_sample(rows.matrix, n_outputs)) is None:
+            return rows
+        whole, matrix = rows.sample, as_matrix(fetch_rows(rows.matrix, some))
+        stored = Stored(
+            rows.matrix,
+            n_outputs,
+            whole.X,
+            whole.weights,
+            whole.positions,
+            settings.device,
+            settings.verbose,
+        )
+        weights = None if whole.weights is None else whole.weights[some]
+        return HeadRows(Sample(matrix, None, weights), matrix, matrix, stored=stored)
+
+
+def _stand_ins(subspace: FeatureSubspace) -> HeadRows:
+    summary = subspace._summary
+    single = summary.precision > precision_of(float)
+    rows = summary.rows.astype(np.float32 if single else np.float64, copy=False)
+    return HeadRows(Sample(rows, None, summary.weights), rows, rows, subspace)

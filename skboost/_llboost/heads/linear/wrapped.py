@@ -1,0 +1,167 @@
+"""Linear models behind a link, a threshold, one model a label, or XGBoost's format."""
+
+import copy
+import json
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from scipy.special import logit
+from sklearn.base import is_classifier
+from sklearn.frozen import FrozenEstimator
+
+from skboost._llboost.arrays.rows import row_blocks
+from skboost._llboost.constraints.base import Outputs
+from skboost._llboost.heads.linear.adapter import Opened, as_matrix
+from skboost._llboost.heads.linear.affine import AffineHead
+from skboost._llboost.heads.linear.models import make_head, multilabel_head
+from skboost._llboost.heads.linear.probing import ask, outputs_of, refusal
+from skboost._llboost.heads.objectives import tweedie_power
+
+
+class _Wrapped(Opened):
+    """An estimator that takes the head's own features, but predicts otherwise."""
+
+    plain = False
+
+    def scored(self, head: Any) -> Any:
+        return self.closed(head)
+
+    def _blocks(self, X: Any) -> Iterator[Any]:
+        matrix = as_matrix(X, finite=False)
+        return (matrix[rows] for rows in row_blocks(matrix))
+
+    def _named(self, head: Any) -> Any:
+        if (names := getattr(self.estimator, "feature_names_in_", None)) is not None:
+            head.feature_names_in_ = names
+        return head
+
+
+class OpenedGLM(_Wrapped):
+    """A Poisson, Gamma or Tweedie regressor. The head gives its log-predictions."""
+
+    def __init__(self, estimator: Any, X: Any) -> None:
+        self.estimator = estimator
+        intercept = estimator.intercept_ if estimator.fit_intercept else None
+        self.head = self._named(make_head(estimator.coef_, intercept).estimator)
+
+    def closed(self, head: Any) -> Any:
+        model = copy.deepcopy(self.estimator)
+        model.coef_, model.intercept_ = head.coef_, head.intercept_
+        return model
+
+    def outputs(self, X: Any) -> Iterator[Outputs]:
+        for block in self._blocks(X):
+            yield Outputs(outputs_of(self.estimator, block).T)
+
+
+class OpenedThreshold(_Wrapped):
+    """A ``FixedThresholdClassifier`` or a ``TunedThresholdClassifierCV``."""
+
+    def __init__(self, estimator: Any, X: Any) -> None:
+        self.estimator = estimator
+        inner = getattr(estimator, "estimator_", estimator.estimator)
+        self.head = inner.estimator if isinstance(inner, FrozenEstimator) else inner
+        if hasattr(self.head, "steps"):
+            raise ValueError(
+                "LLBoost cannot reach a Pipeline inside a threshold classifier. Make "
+                "the threshold classifier the Pipeline's last step instead."
+            )
+        matrix = as_matrix(X, whole=True)
+        affine = AffineHead(self.head, matrix, matrix)
+        method = estimator.response_method
+        uses_proba = method != "decision_function" and hasattr(inner, "predict_proba")
+        if len(affine.coef) > 1 or (uses_proba and not affine.gives_logits):
+            raise refusal(estimator, "its threshold is not on one logit or one score")
+        level = getattr(estimator, "best_threshold_", None)
+        level = estimator.threshold if level is None else level
+        if isinstance(level, str):  # "auto"
+            level = 0.5 if uses_proba else 0.0
+        level = float(logit(np.clip(level, 1e-15, 1 - 1e-15)) if uses_proba else level)
+        positive = getattr(estimator, "pos_label", None)
+        flipped = positive is not None and positive == self.head.classes_[0]
+        self.threshold = -level if flipped else level
+
+    def closed(self, head: Any) -> Any:
+        model = copy.copy(self.estimator)
+        model.estimator_ = head
+        return model
+
+    def outputs(self, X: Any) -> Iterator[Outputs]:
+        for block in self._blocks(X):
+            labels = ask(self.estimator, "predict", block) == self.head.classes_[1]
+            yield Outputs(outputs_of(self.head, block).T, labels[None, :])
+
+
+class OpenedPerLabel(_Wrapped):
+    """A ``MultiOutputClassifier`` of linear models, one for each label."""
+
+    def __init__(self, estimator: Any, X: Any) -> None:
+        self.estimator, matrix = estimator, as_matrix(X, whole=True)
+        self._parts = [
+            AffineHead(part, matrix, matrix) for part in estimator.estimators_
+        ]
+        if any(classes.tolist() != [0, 1] for classes in estimator.classes_):
+            raise refusal(estimator, "not all of its outputs are labels of 0 and 1")
+        weights = np.vstack([part.weights for part in self._parts])
+        intercept = weights[:, -1] if self._parts[0].has_intercept else None
+        coef = weights[:, : matrix.shape[1]].astype(self._parts[0].coef.dtype)
+        self.head = self._named(multilabel_head(coef, intercept))
+        self.head.probabilities = self._parts[0].gives_logits
+
+    def closed(self, head: Any) -> Any:
+        weights = head.coef_
+        if head.fit_intercept:
+            weights = np.column_stack([weights, head.intercept_])
+        model = copy.copy(self.estimator)
+        model.estimators_ = [
+            copy.deepcopy(part.perturbed(row - part.weights))
+            for part, row in zip(self._parts, weights, strict=True)
+        ]
+        return model
+
+    def outputs(self, X: Any) -> Iterator[Outputs]:
+        for block in self._blocks(X):
+            parts = [outputs_of(part, block) for part in self.estimator.estimators_]
+            yield Outputs(np.hstack(parts).T)
+
+
+class OpenedBooster(Opened):
+    """XGBoost's linear booster, which holds its weights in float32."""
+
+    def __init__(self, estimator: Any, X: Any) -> None:
+        self.estimator = estimator
+        if (
+            tweedie_power(estimator) is not None
+            or estimator.objective == "reg:logistic"
+        ):
+            raise refusal(estimator, "its objective adds a link function")
+        self._stored = json.loads(estimator.get_booster().save_raw("json"))
+        self._model = self._stored["learner"]["gradient_booster"]["model"]
+        width = estimator.n_features_in_
+        self._weights = np.array(self._model["weights"], np.float32).reshape(
+            width + 1, -1
+        )
+        # The margin at the origin is the bias plus the base score.
+        self._origin = self._margins(np.zeros((1, width), np.float32))[:, 0]
+        coef, classes = self._weights[:-1].T, getattr(estimator, "classes_", None)
+        if len(coef) == 1 and not is_classifier(estimator):
+            coef = coef[0]
+        self.head = make_head(coef, self._origin, classes).estimator
+        if (names := estimator.get_booster().feature_names) is not None:
+            self.head.feature_names_in_ = np.array(names, dtype=object)
+
+    def closed(self, head: Any) -> Any:
+        bias = self._weights[-1] + (head.intercept_ - self._origin)
+        weights = np.vstack([np.atleast_2d(head.coef_).T, bias])
+        self._model["weights"] = weights.ravel().tolist()
+        model = copy.deepcopy(self.estimator)
+        model.get_booster().load_model(bytearray(json.dumps(self._stored), "utf-8"))
+        return model
+
+    def outputs(self, X: Any) -> Iterator[Outputs]:
+        yield Outputs(self._margins(X))
+
+    def _margins(self, X: Any) -> Any:
+        margins = self.estimator.predict(X, output_margin=True, validate_features=False)
+        return margins.reshape(len(margins), -1).T.astype(np.float64)

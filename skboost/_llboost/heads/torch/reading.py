@@ -1,0 +1,120 @@
+"""A model's last layer as rows: one for each sample, or for each token."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from tempfile import SpooledTemporaryFile
+from typing import Any
+
+import numpy as np
+from torch import nn
+from tqdm.auto import tqdm
+
+from skboost._llboost.arrays.backend import HostArray, cpu_backend, to_host
+from skboost._llboost.heads.torch.batches import Batch, Unpacker
+from skboost._llboost.heads.torch.last_layer import (
+    LastLayer,
+    check_is_plain,
+    find_last_layer,
+)
+
+# The label of a token that has none, in torch and in Hugging Face's libraries.
+NO_LABEL = -100
+# Protected features that take more than this share of the memory go to a file.
+MEMORY_SHARE = 1 / 16
+
+
+@dataclass(frozen=True)
+class LayerRows:
+    """The layer's inputs and scores, any labels, and the sample of each row."""
+
+    features: HostArray
+    scores: HostArray
+    labels: HostArray | None
+    samples: HostArray
+    n_samples: int
+
+
+class Reader:
+    """Runs a model on batches; the first batch shows which layer is last."""
+
+    last: LastLayer
+
+    def __init__(self, model: nn.Module, layer: str | None) -> None:
+        check_is_plain(model)
+        self.model, self.name, self.unpack = model, layer, Unpacker(model)
+
+    def batches(self, data: Iterable[Any], purpose: str) -> Iterator[Batch]:
+        """Yield each batch as a call of the model, behind a progress bar."""
+        batch = None
+        for item in tqdm(data, desc=f"LLBoost, {purpose}", unit="batch", leave=False):
+            yield (batch := self.unpack(item))
+        if batch is None:
+            raise ValueError(f"The {purpose} data is empty.")
+
+    def read(self, batch: Batch, purpose: str, *, labelled: bool = False) -> LayerRows:
+        """Return a batch's rows; ``labelled`` drops tokens that have no label."""
+        run = partial(batch.run, self.model)
+        if not hasattr(self, "last"):
+            self.last = find_last_layer(self.model, run, self.name)
+        features, scores = self.last.record(run)
+        wanted = labelled and batch.labels is not None
+        labels = np.asarray(to_host(batch.labels)) if wanted else None
+        n_samples = len(features)
+        samples = np.arange(n_samples)
+        if self.last.layout == "tokens":
+            real = np.ones(features.shape[:-1], dtype=bool)
+            if batch.attention_mask is not None:
+                real &= to_host(batch.attention_mask) != 0
+            if labels is not None:
+                real &= self._has_label(labels, real.shape)
+                labels = labels[real]
+            features, scores, samples = features[real], scores[real], real.nonzero()[0]
+        if not np.isfinite(features).all():
+            raise ValueError(f"The {purpose} data gives NaN or infinite features.")
+        return LayerRows(features, scores, labels, samples, n_samples)
+
+    def gather(self, data: Iterable[Any], purpose: str) -> LayerRows:
+        """Read all batches, and join their rows."""
+        batches = self.batches(data, purpose)
+        parts = [self.read(batch, purpose, labelled=True) for batch in batches]
+        starts = np.cumsum([0, *(part.n_samples for part in parts)])
+        labels = [part.labels for part in parts if part.labels is not None]
+        return LayerRows(
+            np.vstack([part.features for part in parts]),
+            np.vstack([part.scores for part in parts]),
+            np.concatenate(labels) if labels else None,
+            np.concatenate(
+                [s + p.samples for s, p in zip(starts, parts, strict=False)]
+            ),
+            int(starts[-1]),
+        )
+
+    def store(self, data: Iterable[Any], purpose: str) -> tuple[HostArray, HostArray]:
+        """Return all features, in a temporary file if many, and the sample of each."""
+        limit, samples, n_samples = int(MEMORY_SHARE * cpu_backend(0).memory), [], 0
+        with SpooledTemporaryFile(limit) as file:
+            for batch in self.batches(data, purpose):
+                rows = self.read(batch, purpose)
+                file.write(rows.features.tobytes())
+                samples.append(n_samples + rows.samples)
+                n_samples += rows.n_samples
+            dtype, width = rows.features.dtype, rows.features.shape[1]
+            large = file.tell() > limit
+            file.seek(0)
+            # The map outlives the file's name and handle, and frees the disk with it.
+            flat = (
+                np.memmap(file, dtype, "r")
+                if large
+                else np.frombuffer(file.read(), dtype)
+            )
+        return flat.reshape(-1, width), np.concatenate(samples)
+
+    def _has_label(self, labels: HostArray, shape: tuple[int, ...]) -> HostArray:
+        if labels.shape[: len(shape)] != shape:
+            raise ValueError(
+                f"The layer {self.last.name!r} runs per token, and gives outputs of "
+                f"the shape {shape}, but the labels have the shape {labels.shape}. "
+                f"Give one label a token ({NO_LABEL} for none), or pool before it."
+            )
+        return (labels != NO_LABEL).reshape(*shape, -1).all(axis=-1)
