@@ -12,6 +12,8 @@ from numpy.typing import ArrayLike, NDArray
 from scipy import stats
 from sklearn.utils import check_array
 
+from skboost._change_rate import moved_rows, rate_bound
+
 MOST_MOVES = 5  # that a table lists
 
 
@@ -25,7 +27,8 @@ class ChangeReport:
     ----------
     changed : ndarray of int
         The positions of the rows whose prediction changed. For a regressor that is by
-        more than rounding: 1e-9 of the largest prediction, or 1e-5 in float32.
+        more than rounding: 1e-9 of the row's own prediction, or 1e-5 in float32. Near
+        0, a third of the predictions' median size stands in for the row's own.
     max_drift : float
         The largest change of a prediction, or of a classifier's score, or else of its
         probability. NaN if the two classifiers share neither.
@@ -160,13 +163,10 @@ def compare_models(
         moves = tuple((a, b, count) for (a, b), count in pairs.most_common())
     else:
         drifts = np.abs(new.astype(np.float64) - old).max(axis=1)
-        single = min(old.itemsize, new.itemsize) < 8
-        largest = np.abs(old[np.isfinite(old)]).max(initial=0)
-        differs = ~(drifts <= (1e-5 if single else 1e-9) * largest)
+        differs = moved_rows(old, new)
     n, k = len(old), int(differs.sum())
-    bound = 1.0 if k == n else float(stats.beta.ppf(0.95, k + 1, n - k))
     fields: tuple[Any, ...]
-    fields = np.flatnonzero(differs), float(drifts.max()), k / n, bound
+    fields = np.flatnonzero(differs), float(drifts.max()), k / n, rate_bound(k, n)
     fields += (drifts, in_probability, moves)
     if y is None:
         return ChangeReport(*fields)

@@ -74,6 +74,31 @@ def test_two_regressors(n_targets):
     assert compare_models(after, rounded, X).change_rate == 0
 
 
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize(
+    "others", [[7e6], [7e6] * 9, [3e30, 50], [np.inf, np.nan], [0, 0, 0, 8e12]]
+)
+@pytest.mark.filterwarnings("ignore:invalid value")
+def test_huge_predictions_hide_no_change_of_a_small_one(others, dtype):
+    rows = np.array([[90, 130], *zip(others, others, strict=True)], dtype)
+    assert compare_models(column(0), column(1), rows).changed.tolist() == [0]
+
+
+def test_each_output_has_its_own_rounding():
+    rows = np.float32([[4e9, 0.5, 4e9 + 512, 0.5], [4e9, 0.5, 4e9, 0.501]])
+    assert compare_models(column([0, 1]), column([2, 3]), rows).changed.tolist() == [1]
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_sums_in_another_order_are_no_change_even_near_zero(dtype):
+    terms = np.random.default_rng(0).normal(size=(5000, 64)).astype(dtype)
+    terms[:3000] = 0
+    terms[3000:3100, 0] -= terms[3000:3100].sum(axis=1)
+    rows = np.c_[terms.sum(axis=1), terms[:, ::-1].cumsum(axis=1)[:, -1]]
+    assert not np.allclose(*rows.T, rtol=0.1, atol=0)
+    assert compare_models(column(0), column(1), rows).change_rate == 0
+
+
 @pytest.mark.parametrize("n_rows", [30, 300])
 @pytest.mark.parametrize(("up", "down"), [(0.02, 0.0), (0.05, 0.04), (0.3, 0.1)])
 def test_a_classifiers_intervals_cover(n_rows, up, down):
