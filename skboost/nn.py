@@ -61,7 +61,8 @@ def extract_features(
         In the order that the data gave them, and in float32 at least. A layer that
         labels tokens gives a row for each real token, or for each labelled one.
     labels : ndarray of shape (n_samples, ...) or None
-        In the same order, if the data has them.
+        In the same order, if the data has them. For a causal language model, those of
+        the next tokens.
 
     Examples
     --------
@@ -90,8 +91,9 @@ def boost_model(
 
     The last layer may give values, one class or several labels a sample, or a label
     for each token. Tokens outside the "attention_mask" are left out, and a label of
-    -100 means that a token has none. The copy is run on the protected data at the end,
-    and a warning says so if its own precision breaks the guarantee.
+    -100 means that a token has none. Labels are shifted if the model's own loss shifts
+    them, as a causal language model's does. The copy is run on the protected data at
+    the end, and a warning says so if its own precision breaks the guarantee.
 
     Parameters
     ----------

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,8 @@ from skboost._warnings import warn
 
 BATCH_SIZE = 64
 LABEL_KEYS = ("labels", "label")
+# The label of a token that has none, in torch and in Hugging Face's libraries.
+NO_LABEL = -100
 PARALLEL = nn.DataParallel, nn.parallel.DistributedDataParallel
 
 
@@ -43,11 +45,8 @@ class Unpacker:
     """
 
     def __init__(self, model: nn.Module) -> None:
-        while isinstance(model, PARALLEL) or "_orig_mod" in model._modules:
-            model = next(model.children())
-        parameters = list(inspect.signature(type(model).forward).parameters.values())[
-            1:
-        ]
+        model = _unwrapped(model)
+        parameters = _parameters(model)
         named = [
             p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)
         ]
@@ -55,9 +54,17 @@ class Unpacker:
         self.takes_anything = len(named) < len(parameters)
         self.n_required = max(1, sum(p.default is p.empty for p in named))
         self.n_inputs: int | None = None
+        config = getattr(model, "config", None)
+        self.decodes = getattr(config, "is_encoder_decoder", False) and (
+            getattr(model, "can_generate", bool)()
+        )
 
     def __call__(self, batch: Any) -> Batch:
         """Return the batch as a call of the model."""
+        call = self._split(batch)
+        return _for_decoder(call) if self.decodes else call
+
+    def _split(self, batch: Any) -> Batch:
         if isinstance(batch, Mapping):
             return self._from_mapping(batch, None)
         items = list(batch) if isinstance(batch, tuple | list) else [batch]
@@ -93,6 +100,43 @@ class Unpacker:
         return Batch([], inputs, labels, mask)
 
 
+def takes_labels(model: nn.Module) -> bool:
+    """Tell whether ``forward`` has ``labels``, or passes all on to one that has."""
+    model = _unwrapped(model)
+    parameters = _parameters(model)
+    return any(p.name == "labels" for p in parameters) or (
+        any(p.kind is p.VAR_KEYWORD for p in parameters)
+        and any(map(takes_labels, model.children()))
+    )
+
+
+def _unwrapped(model: nn.Module) -> nn.Module:
+    while isinstance(model, PARALLEL) or "_orig_mod" in model._modules:
+        model = next(model.children())
+    return model
+
+
+def _parameters(model: nn.Module) -> list[inspect.Parameter]:
+    return list(inspect.signature(type(model).forward).parameters.values())[1:]
+
+
+def _for_decoder(batch: Batch) -> Batch:
+    """Return an encoder-decoder's call, with the mask of the decoder's tokens."""
+    if batch.kwargs.keys() & {"decoder_input_ids", "decoder_inputs_embeds"}:
+        mask = batch.kwargs.get("decoder_attention_mask")
+        return replace(batch, attention_mask=mask)
+    if batch.labels is None:
+        raise ValueError(
+            "An encoder-decoder's outputs depend on what it has decoded. Give every "
+            "sample labels or decoder_input_ids, the protected ones too."
+        )
+    labels = torch.as_tensor(
+        batch.labels
+    ).long()  # it makes its decoder's inputs of them
+    kwargs = batch.kwargs | {"labels": labels}
+    return replace(batch, kwargs=kwargs, attention_mask=labels != NO_LABEL)
+
+
 def as_batches(data: Any) -> Iterable[Any]:
     """Return a loader as it is, and a Dataset or an ``(X, y)`` pair in batches."""
     if isinstance(data, DataLoader):
@@ -100,7 +144,9 @@ def as_batches(data: Any) -> Iterable[Any]:
             warn("The loader has drop_last=True, so its last rows are left out.")
         return data
     if isinstance(data, Dataset):
-        return DataLoader(data, BATCH_SIZE, generator=torch.Generator())
+        # A loader draws a seed on the default device, from a generator of that device.
+        generator = torch.Generator(torch.get_default_device())
+        return DataLoader(data, BATCH_SIZE, generator=generator)
     if isinstance(data, tuple) and len(data) == 2:
         return list(_slices(*data))
     raise ValueError(

@@ -17,9 +17,8 @@ from skboost._llboost.heads.torch.last_layer import (
     check_is_plain,
     find_last_layer,
 )
+from skboost._llboost.heads.torch.tokens import Tokens
 
-# The label of a token that has none, in torch and in Hugging Face's libraries.
-NO_LABEL = -100
 # Protected features that take more than this share of the memory go to a file.
 MEMORY_SHARE = 1 / 16
 
@@ -43,6 +42,7 @@ class Reader:
     def __init__(self, model: nn.Module, layer: str | None) -> None:
         check_is_plain(model)
         self.model, self.name, self.unpack = model, layer, Unpacker(model)
+        self.tokens = Tokens(model)
 
     def batches(self, data: Iterable[Any], purpose: str) -> Iterator[Batch]:
         """Yield each batch as a call of the model, behind a progress bar."""
@@ -63,12 +63,7 @@ class Reader:
         n_samples = len(features)
         samples = np.arange(n_samples)
         if self.last.layout == "tokens":
-            real = np.ones(features.shape[:-1], dtype=bool)
-            if batch.attention_mask is not None:
-                real &= to_host(batch.attention_mask) != 0
-            if labels is not None:
-                real &= self._has_label(labels, real.shape)
-                labels = labels[real]
+            real, labels = self.tokens.select(batch, scores.shape, labels)
             features, scores, samples = features[real], scores[real], real.nonzero()[0]
         if not np.isfinite(features).all():
             raise ValueError(f"The {purpose} data gives NaN or infinite features.")
@@ -109,12 +104,3 @@ class Reader:
                 else np.frombuffer(file.read(), dtype)
             )
         return flat.reshape(-1, width), np.concatenate(samples)
-
-    def _has_label(self, labels: HostArray, shape: tuple[int, ...]) -> HostArray:
-        if labels.shape[: len(shape)] != shape:
-            raise ValueError(
-                f"The layer {self.last.name!r} runs per token, and gives outputs of "
-                f"the shape {shape}, but the labels have the shape {labels.shape}. "
-                f"Give one label a token ({NO_LABEL} for none), or pool before it."
-            )
-        return (labels != NO_LABEL).reshape(*shape, -1).all(axis=-1)
