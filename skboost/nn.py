@@ -17,7 +17,7 @@ except ImportError as error:
 from skboost._llboost.arrays.backend import HostArray
 from skboost._llboost.estimators import LLBoostClassifier, LLBoostRegressor
 from skboost._llboost.feature_subspace import FeatureSubspace
-from skboost._llboost.heads.torch.batches import as_batches
+from skboost._llboost.heads.torch.batches import as_batches, check_in_order
 from skboost._llboost.heads.torch.copies import evaluating
 from skboost._llboost.heads.torch.reading import Reader
 from skboost._llboost.heads.torch.targets import read_targets
@@ -32,11 +32,6 @@ __all__ = ["boost_model", "extract_features"]
 
 Model = TypeVar("Model", bound=torch.nn.Module)
 Booster = LLBoostClassifier | LLBoostRegressor
-_SHUFFLING = (
-    torch.utils.data.RandomSampler,
-    torch.utils.data.SubsetRandomSampler,
-    torch.utils.data.WeightedRandomSampler,
-)
 
 
 def extract_features(
@@ -149,11 +144,17 @@ def boost_model(
     old_batches, new_batches = as_batches(train_data), as_batches(val_data)
     reader, config = Reader(model, layer), getattr(model, "config", None)
     with evaluating(model):
-        new = reader.gather(new_batches, "validation")
+        new = reader.gather(new_batches, "new")
         if new.labels is None:
             raise ValueError("val_data needs labels: last in a tuple, or as 'labels'.")
         classify = None if booster is None else is_classifier(booster)
-        kind, y = read_targets(new.labels, reader.last, config, classify)
+        kind, y = read_targets(
+            new.labels,
+            reader.last.layer.out_features,
+            reader.last.link,
+            config,
+            classify,
+        )
         if booster is None:
             booster = LLBoostRegressor() if kind == "values" else LLBoostClassifier()
         fixed = _check_mask(must_fix, new.n_samples, val_data)
@@ -182,9 +183,15 @@ def boost_model(
     with evaluating(model, boosted.model):
         boosted.check_protected(old_batches)
         if fixed is not None:
-            rows = boosted.reader.gather(new_batches, "validation")
+            rows = boosted.reader.gather(new_batches, "new")
             assert rows.labels is not None
-            y = read_targets(rows.labels, reader.last, config, classify)[1]
+            y = read_targets(
+                rows.labels,
+                reader.last.layer.out_features,
+                reader.last.link,
+                config,
+                classify,
+            )[1]
             boosted.check_fixed(rows, y, fixed)
     return boosted.model, fitted
 
@@ -209,12 +216,8 @@ def _check_booster(booster: Any) -> None:
 
 def _check_mask(must_fix: Any, n_samples: int, data: Any) -> HostArray | None:
     mask = check_must_fix(must_fix, n_samples)
-    shuffles = isinstance(getattr(data, "sampler", None), _SHUFFLING)
-    if shuffles and mask is not None and mask.any() and not mask.all():
-        raise ValueError(
-            "must_fix marks samples by their place, but val_data shuffles them. Give "
-            "the Dataset, or a loader with shuffle=False."
-        )
+    if mask is not None and mask.any() and not mask.all():
+        check_in_order(data, "must_fix marks", "val_data")
     return mask
 
 

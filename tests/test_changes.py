@@ -7,12 +7,14 @@ from xml.etree import ElementTree
 
 import numpy as np
 import pandas as pd
+import polars as pl
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import stats
 from sklearn.datasets import load_iris, make_regression
 from sklearn.ensemble import RandomForestClassifier
 from sklearn.linear_model import LogisticRegression, Ridge
+from sklearn.metrics import f1_score, get_scorer, make_scorer
 
 from skboost import compare_models, make_head
 from skboost.plotting import ChangeDisplay
@@ -155,3 +157,98 @@ def test_a_regressors_display_splits_nearer_from_farther():
 def test_what_cannot_be_compared_is_refused(after, y, message):
     with pytest.raises(ValueError, match=message):
         compare_models(make_head(X[:3], classes=[0, 1, 2]), after, X, y)
+
+
+BEFORE, AFTER = (LogisticRegression(C=C).fit(X[:, :2], Y) for C in (0.01, 10))
+TABLE = pd.DataFrame({"old": 0, "new": [0, 1] * 4, "region": list("aabb") * 2})
+
+
+def named(name):
+    return SimpleNamespace(predict=lambda table: table[name])
+
+
+def test_a_segments_report_is_that_of_its_rows_alone():
+    by = np.arange(150) % 7
+    report = pickle.loads(
+        pickle.dumps(compare_models(BEFORE, AFTER, X[:, :2], Y, by=by))
+    )
+    assert list(report.segments) == list(range(7))
+    for value, segment in report.segments.items():
+        alone = compare_models(BEFORE, AFTER, X[by == value, :2], Y[by == value])
+        np.testing.assert_equal(vars(segment), vars(alone))
+    gains = [s.score_after - s.score_before for s in report.segments.values()]
+    listed = [int(line.split()[0]) for line in repr(report).splitlines()[-5:]]
+    assert [gains[value] for value in listed] == sorted(gains)[:5]
+
+
+@pytest.mark.parametrize(
+    ("table", "by", "values"),
+    [
+        (TABLE, "region", ["a", "b"]),
+        (pl.from_pandas(TABLE), ["region"], ["a", "b"]),
+        (TABLE, ["old", "region"], [(0, "a"), (0, "b")]),
+        (TABLE, [np.nan, float("nan"), 2.5, 2.5] * 2, [2.5, None]),
+        (TABLE, [1, "1"] * 4, [1, "1"]),
+        (TABLE, pd.Series([pd.NA, 3] * 4, dtype="Int64", index=[5] * 8), [3, None]),
+        (TABLE, pd.Categorical([None, "x"] * 4, ["x", "unused"]), ["x", None]),
+        (TABLE, pl.Series([None, float("nan"), 1.0, 1.0] * 2), [1.0, None]),
+        (TABLE, np.array([[True], [False]] * 4), [False, True]),
+        (TABLE, np.array(["2020", "NaT"] * 4, "M8[ns]"), [pd.Timestamp("2020"), None]),
+    ],
+)
+def test_segments_as_users_hold_them(table, by, values):
+    segments = compare_models(named("old"), named("new"), table, by=by).segments
+    assert list(segments) == values
+    assert [len(segment.drifts) for segment in segments.values()] == [4, 4]
+
+
+def test_segments_stay_text():
+    by = ["<img src=x>", "</table>"] * 4
+    report = compare_models(named("old"), named("new"), TABLE, by=by)
+    table = ElementTree.fromstring(report._repr_html_())
+    assert [cell.text.strip() for cell in table.iter("th")][-2:] == by[1::-1]
+
+
+def test_a_scorers_interval_is_the_same_in_every_run_and_near_the_exact_one():
+    def accuracy(model, rows, y):
+        return np.mean(model.predict(rows) == y)
+
+    rows = np.random.default_rng(0).binomial(1, [0.7, 0.8], (2000, 2))
+    exact, first, second = (
+        compare_models(column(0), column(1), rows, np.ones(2000, int), scoring=scoring)
+        for scoring in (None, accuracy, accuracy)
+    )
+    assert first.score_interval == second.score_interval
+    assert_allclose(first.score_interval, exact.score_interval, atol=0.004)
+
+
+@pytest.mark.parametrize(
+    "scoring", ["roc_auc", "neg_log_loss", make_scorer(f1_score, pos_label="no")]
+)
+def test_any_scorer_scores_the_whole_and_its_segments(scoring, monkeypatch):
+    monkeypatch.setattr("skboost._changes.scores.N_RESAMPLES", 10)
+    y, rows = np.where(Y == 1, "yes", "no"), X[:, :2]
+    models = [LogisticRegression(C=C).fit(rows, y) for C in (0.01, 10)]
+    by = np.digitize(np.arange(150), [30, 51])  # the second has one "yes"
+    report = compare_models(*models, rows, y, by=by, scoring=scoring)
+    for part, mask in ((report, by >= 0), (report.segments[1], by == 1)):
+        expected = [get_scorer(scoring)(m, rows[mask], y[mask]) for m in models]
+        assert_allclose([part.score_before, part.score_after], expected)
+        assert np.isfinite(part.score_interval).all()
+    assert np.isnan(report.segments[0].score_after) == isinstance(scoring, str)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"by": "region"}, "not a column"),
+        ({"by": Y[1:]}, "149 values for 150"),
+        ({"scoring": "accuracy"}, "Give y"),
+        ({"scoring": ["accuracy"], "y": Y}, "one scorer"),
+        ({"scoring": f1_score, "y": Y}, "make_scorer"),
+        ({"scoring": "accuracy", "y": Y, "by": range(150)}, "100 values at most"),
+    ],
+)
+def test_bad_segments_and_scorers_are_refused(settings, message):
+    with pytest.raises(ValueError, match=message):
+        compare_models(BEFORE, AFTER, X[:, :2], **settings)

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
+from tqdm.auto import tqdm
 
 from skboost._warnings import warn
 
@@ -17,6 +18,11 @@ LABEL_KEYS = ("labels", "label")
 # The label of a token that has none, in torch and in Hugging Face's libraries.
 NO_LABEL = -100
 PARALLEL = nn.DataParallel, nn.parallel.DistributedDataParallel
+SHUFFLING = (
+    torch.utils.data.RandomSampler,
+    torch.utils.data.SubsetRandomSampler,
+    torch.utils.data.WeightedRandomSampler,
+)
 
 
 @dataclass(frozen=True)
@@ -100,6 +106,25 @@ class Unpacker:
         return Batch([], inputs, labels, mask)
 
 
+def unpacked(data: Iterable[Any], unpack: Unpacker, purpose: str) -> Iterator[Batch]:
+    """Yield each batch as a call of a model, behind a progress bar."""
+    batch = None
+    for item in tqdm(data, desc=f"LLBoost, {purpose} rows", unit="batch", leave=False):
+        yield (batch := unpack(item))
+    if batch is None:
+        raise ValueError(f"The {purpose} data is empty.")
+
+
+def check_in_order(data: Any, what: str, name: str) -> None:
+    """Refuse a loader that shuffles, where ``what`` goes by the samples' positions."""
+    sampler = getattr(getattr(data, "batch_sampler", None), "sampler", None)
+    if isinstance(sampler, SHUFFLING):
+        raise ValueError(
+            f"{what} samples by their place, but {name} shuffles them. Give the "
+            "Dataset, or a loader with shuffle=False."
+        )
+
+
 def takes_labels(model: nn.Module) -> bool:
     """Tell whether ``forward`` has ``labels``, or passes all on to one that has."""
     model = _unwrapped(model)
@@ -117,7 +142,9 @@ def _unwrapped(model: nn.Module) -> nn.Module:
 
 
 def _parameters(model: nn.Module) -> list[inspect.Parameter]:
-    return list(inspect.signature(type(model).forward).parameters.values())[1:]
+    # A scripted module's class does not show its arguments; it takes what it is given.
+    owner = nn.Module if isinstance(model, torch.jit.ScriptModule) else type(model)
+    return list(inspect.signature(owner.forward).parameters.values())[1:]
 
 
 def _for_decoder(batch: Batch) -> Batch:

@@ -47,7 +47,7 @@ class LastLayer:
             )
         inputs, scores = map(torch.cat, zip(*calls[self.name], strict=True))
         if self.layout == "one token":
-            picked = _picked_tokens(_LINKS[self.link](scores), _scores_in(output))
+            picked = _picked_tokens(_LINKS[self.link](scores), scores_in(output))
             inputs, scores = inputs[picked], scores[picked]
         if self.layout != "tokens":
             inputs, scores = inputs.flatten(1), scores.flatten(1)
@@ -88,7 +88,7 @@ def find_last_layer(
             f"layer must name one of the model's nn.Linear: {list(linear)}."
         )
     with _recording(linear if name is None else {name: linear[name]}) as calls:
-        output = _scores_in(run())
+        output = scores_in(run())
     quantised = any("quant" in type(m).__module__ for m in model.modules())
     hint = " Quantised layers cannot be changed: boost first." if quantised else ""
     if any(isinstance(m, torch.jit.ScriptModule) for m in model.modules()):
@@ -161,7 +161,8 @@ def _picked_tokens(scores: Tensor, output: Tensor) -> tuple[Tensor, Tensor]:
     return torch.arange(len(scores), device=scores.device), misses.argmin(dim=1)
 
 
-def _scores_in(output: Any) -> Tensor:
+def scores_in(output: Any) -> Tensor:
+    """Return the tensor in what a model returned."""
     output = output.get("logits", output) if isinstance(output, Mapping) else output
     output = getattr(output, "logits", output)
     output = output[0] if isinstance(output, tuple) else output

@@ -8,10 +8,9 @@ from typing import Any
 
 import numpy as np
 from torch import nn
-from tqdm.auto import tqdm
 
 from skboost._llboost.arrays.backend import HostArray, cpu_backend, to_host
-from skboost._llboost.heads.torch.batches import Batch, Unpacker
+from skboost._llboost.heads.torch.batches import Batch, Unpacker, unpacked
 from skboost._llboost.heads.torch.last_layer import (
     LastLayer,
     check_is_plain,
@@ -45,12 +44,8 @@ class Reader:
         self.tokens = Tokens(model)
 
     def batches(self, data: Iterable[Any], purpose: str) -> Iterator[Batch]:
-        """Yield each batch as a call of the model, behind a progress bar."""
-        batch = None
-        for item in tqdm(data, desc=f"LLBoost, {purpose}", unit="batch", leave=False):
-            yield (batch := self.unpack(item))
-        if batch is None:
-            raise ValueError(f"The {purpose} data is empty.")
+        """Yield each batch as a call of the model."""
+        return unpacked(data, self.unpack, purpose)
 
     def read(self, batch: Batch, purpose: str, *, labelled: bool = False) -> LayerRows:
         """Return a batch's rows; ``labelled`` drops tokens that have no label."""

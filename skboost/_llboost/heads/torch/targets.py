@@ -4,9 +4,6 @@ from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
-from skboost._llboost.arrays.backend import HostArray
-from skboost._llboost.heads.torch.last_layer import LastLayer
-
 Kind: TypeAlias = Literal["values", "classes", "labels"]
 
 # The names that Hugging Face's configs give to the three.
@@ -18,11 +15,14 @@ PROBLEM_TYPES: dict[Any, Kind] = {
 
 
 def read_targets(
-    y: HostArray, last: LastLayer, config: Any, classify: bool | None
-) -> tuple[Kind, HostArray]:
+    y: Any, n_outputs: int, link: str | None, config: Any, classify: bool | None
+) -> tuple[Kind, Any]:
     """Return their kind and the targets; ``classify`` is the user's word, if any."""
-    n_outputs = last.layer.out_features
     kind = PROBLEM_TYPES.get(getattr(config, "problem_type", None))
+    if y is None:
+        if link == "sigmoid":
+            return kind or ("labels" if n_outputs > 1 else "classes"), None
+        return kind or ("classes" if n_outputs > 1 else "values"), None
     binary = y.dtype.kind not in "fiu" or bool(np.isin(y, (0, 1)).all())
     if classify is None and kind is None:
         classify = binary if n_outputs == 1 or y.size > len(y) else True
@@ -30,7 +30,7 @@ def read_targets(
         return "values", y
     if y.size == len(y):
         return "classes", y.reshape(len(y))
-    one_hot = np.allclose(y.sum(axis=1), 1) and last.link != "sigmoid"
+    one_hot = np.allclose(y.sum(axis=1), 1) and link != "sigmoid"
     if kind == "classes" or (one_hot and kind != "labels"):
         return "classes", y.argmax(axis=1)
     return "labels", y.astype(int)
