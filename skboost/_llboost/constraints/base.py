@@ -16,14 +16,22 @@ class Outputs:
 
 @dataclass(frozen=True)
 class Inequalities:
-    """For each of some rows, ``contrasts @ change >= bounds + cushions``.
+    """For each of some rows, ``change[up] - change[down] >= bounds + cushions``.
 
-    A cushion leaves room for the real model's rounding. It is given up in a conflict.
+    ``up`` and ``down`` are outputs, or -1 for none. A cushion leaves room for the real
+    model's rounding. It is given up in a conflict.
     """
 
-    contrasts: HostArray
+    up: HostArray
+    down: HostArray
     bounds: HostArray
     cushions: HostArray
+
+
+def contrast(values: HostArray, up: HostArray, down: HostArray) -> HostArray:
+    """Return each row's value at the output ``up``, less that at ``down``."""
+    rows = range(len(up))
+    return values[up, rows] * (up >= 0) - values[down, rows] * (down >= 0)
 
 
 class LinearConstraint(ABC):

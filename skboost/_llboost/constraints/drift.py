@@ -30,7 +30,7 @@ class MaxDrift(Constraint, LinearConstraint):
 
     def inequalities(self, rows: HostArray, change: HostArray) -> Inequalities:
         ones = np.ones(len(rows))
-        return Inequalities(pull_back(change), -self.limit * ones, self.cushion * ones)
+        return Inequalities(*pull_back(change), -self.limit * ones, self.cushion * ones)
 
 
 class MaxLogDrift(MaxDrift):
@@ -54,9 +54,9 @@ class Within(LinearConstraint):
 
     def inequalities(self, rows: HostArray, change: HostArray) -> Inequalities:
         room = np.where(change > 0, self.up[:, rows], self.down[:, rows])
-        contrasts = pull_back(change / room)
-        bounds = -np.vecdot(np.abs(contrasts), room.T)
-        return Inequalities(contrasts, bounds, np.zeros(len(rows)))
+        up, down = pull_back(change / room)
+        bounds = -room[np.maximum(up, down), np.arange(len(rows))]
+        return Inequalities(up, down, bounds, np.zeros(len(rows)))
 
 
 def largest(errors: Array) -> Array:
@@ -65,7 +65,8 @@ def largest(errors: Array) -> Array:
     return xp.max(xp.abs(errors), axis=0)
 
 
-def pull_back(errors: HostArray) -> HostArray:
-    """Return for each row the contrast that opposes the largest of its errors."""
-    worst = np.abs(errors).argmax(axis=0)[:, None] == np.arange(len(errors))
-    return -np.sign(errors.T) * worst
+def pull_back(errors: HostArray) -> tuple[HostArray, HostArray]:
+    """Return for each row the output to raise, or to lower, for its largest error."""
+    worst = np.abs(errors).argmax(axis=0)
+    low = errors[worst, np.arange(len(worst))] < 0
+    return np.where(low, worst, -1), np.where(low, -1, worst)

@@ -8,6 +8,7 @@ from skboost._llboost.constraints.base import (
     Inequalities,
     LinearConstraint,
     Outputs,
+    contrast,
 )
 from skboost._llboost.constraints.drift import largest, pull_back
 from skboost._llboost.constraints.labels import KEPT_MARGIN, Leads, with_wrong
@@ -54,9 +55,8 @@ class FixValues(LinearConstraint, Constraint):
 
     def inequalities(self, rows: HostArray, change: HostArray) -> Inequalities:
         needed = self.needed[:, rows]
-        contrasts = pull_back(change - needed)
-        bounds = np.vecdot(contrasts, needed.T)
-        return Inequalities(contrasts, bounds, np.zeros(len(rows)))
+        up, down = pull_back(change - needed)
+        return Inequalities(up, down, contrast(needed, up, down), np.zeros(len(rows)))
 
     def excess(self, rows: slice, before: Outputs, after: Outputs) -> Array:
         return largest(after.scores - self.targets[:, rows]) - self.tolerance

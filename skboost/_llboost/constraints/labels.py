@@ -9,6 +9,7 @@ from skboost._llboost.constraints.base import (
     Inequalities,
     LinearConstraint,
     Outputs,
+    contrast,
 )
 from skboost._llboost.links.base import DecisionLink
 
@@ -36,7 +37,7 @@ class Leads(LinearConstraint):
         self.link, self.scores, self.labels = link, scores, labels
         self.least, self.cushions, self.backend = least, cushions, backend
         self._scores = backend.asarray(scores)
-        self._labels = backend.asarray(labels, "bool")
+        self._labels = backend.asarray(labels, labels.dtype.name)
         self._aims = backend.asarray(least + cushions)
 
     def shortfalls(self, rows: slice, change: Array) -> Array:
@@ -49,9 +50,9 @@ class Leads(LinearConstraint):
         least, cushions = self.least[:, rows], self.cushions[:, rows]
         leads = self.link.leads(scores, labels, np)
         worst = np.argmax(least + cushions - leads, axis=0), np.arange(len(rows))
-        contrasts = self.link.contrasts(scores, labels, worst[0])
-        old_leads = leads[worst] - np.vecdot(contrasts, change.T)
-        return Inequalities(contrasts, least[worst] - old_leads, cushions[worst])
+        up, down = self.link.contrasts(scores, labels, worst[0])
+        old_leads = leads[worst] - contrast(change, up, down)
+        return Inequalities(up, down, least[worst] - old_leads, cushions[worst])
 
 
 class KeepLabels(Constraint):

@@ -87,7 +87,7 @@ class Job:
         folds = 4 if self.settings.chooses_gamma and self.is_classifier else 1
         search = (
             n_formed * size * 2
-            + k * (3 * self.n_new + (5 if self.is_classifier else 0) * n_old)
+            + k * (2 * self.n_new + (5 if self.is_classifier else 0) * n_old)
             + k * size * 30 * folds
             + convex * (2 * min(n * width, 2**18) + 2 * folds * min(k * n, 2**19))
         )

@@ -42,12 +42,12 @@ class Link(ABC):
         return targets
 
     def targets(self, encoded: HostArray, n_outputs: int) -> HostArray:
-        """Lay out values, or indices of classes, like scores."""
+        """Lay out values, or indices of classes, with a column for each row."""
         return encoded.T
 
 
 class DecisionLink(Link):
-    """A classifier's link. Labels are boolean marks, laid out like scores."""
+    """A classifier's link. Labels and targets have the shape (n_decisions, n_rows)."""
 
     @abstractmethod
     def decide(self, scores: Array) -> Array:
@@ -60,5 +60,12 @@ class DecisionLink(Link):
     @abstractmethod
     def contrasts(
         self, scores: HostArray, labels: HostArray, decisions: HostArray
-    ) -> HostArray:
-        """Return for each row the gradient of one lead: (n_rows, n_outputs)."""
+    ) -> tuple[HostArray, HostArray]:
+        """Return the output that raises one lead of each row, and the one that cuts it.
+
+        Either is -1 where there is none.
+        """
+
+    def slope(self, scores: Array, targets: Array, factor: float, xp: Any) -> Array:
+        """Return the derivative of each row's loss at ``factor * scores``, in that."""
+        return xp.sum(self.loss(factor * scores, targets, xp)[1] * scores, axis=0)

@@ -48,8 +48,9 @@ class Sigmoid(DecisionLink):
 
     def contrasts(
         self, scores: HostArray, labels: HostArray, decisions: HostArray
-    ) -> HostArray:
-        return (2.0 * labels.T - 1) * (decisions[:, None] == np.arange(len(labels)))
+    ) -> tuple[HostArray, HostArray]:
+        yes = labels[decisions, np.arange(len(decisions))]
+        return np.where(yes, decisions, -1), np.where(yes, -1, decisions)
 
 
 def softplus_and_sigmoid(logits: Array, xp: Any) -> tuple[Array, Array]:

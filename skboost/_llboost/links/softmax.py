@@ -12,7 +12,10 @@ from skboost._llboost.links.base import DecisionLink
 
 @dataclass
 class Softmax(DecisionLink):
-    """Cross-entropy of the softmax of ``scores / temperature``."""
+    """Cross-entropy of the softmax of ``scores / temperature``.
+
+    A label is the index of a class. Targets are labels, or each class's probability.
+    """
 
     temperature: float = 1.0
     loss_scoring: str | None = None
@@ -24,6 +27,8 @@ class Softmax(DecisionLink):
 
     def loss(self, scores: Array, targets: Array, xp: Any) -> tuple[Array, Array]:
         logits, gradient, partition = self._normalise(scores, xp)
+        if targets.shape[0] == 1:
+            targets = xp.astype(_marks(targets, scores, xp), scores.dtype)
         gradient -= targets
         if self.temperature != 1:
             gradient /= self.temperature
@@ -45,26 +50,20 @@ class Softmax(DecisionLink):
         return self._normalise(scores, xp)[1]
 
     def targets(self, encoded: HostArray, n_outputs: int) -> HostArray:
-        return np.arange(n_outputs)[:, None] == encoded
+        return encoded[None, :]
 
     def decide(self, scores: Array) -> Array:
-        xp = array_namespace(scores)
-        classes = xp.arange(scores.shape[0], device=scores.device)
-        winners = xp.argmax(scores, axis=0)
-        # Marks that lie in memory as the scores do combine with them much faster.
-        if getattr(getattr(scores, "flags", None), "f_contiguous", False):
-            return (winners[:, None] == classes).T
-        return classes[:, None] == winners
+        return array_namespace(scores).argmax(scores, axis=0, keepdims=True)
 
     def leads(self, scores: Array, labels: Array, xp: Any) -> Array:
-        own = xp.sum(xp.where(labels, scores, 0.0), axis=0, keepdims=True)
-        return own - xp.max(xp.where(labels, -xp.inf, scores), axis=0, keepdims=True)
+        rivals = xp.where(_marks(labels, scores, xp), -xp.inf, scores)
+        return xp.take_along_axis(scores, labels, axis=0) - xp.max(rivals, axis=0)
 
     def contrasts(
         self, scores: HostArray, labels: HostArray, decisions: HostArray
-    ) -> HostArray:
-        rivals = self.decide(np.where(labels, -np.inf, scores))
-        return labels.T.astype(float) - rivals.T
+    ) -> tuple[HostArray, HostArray]:
+        rivals = np.where(_marks(labels, scores, np), -np.inf, scores)
+        return labels[0], rivals.argmax(axis=0)
 
     def _normalise(self, scores: Array, xp: Any) -> tuple[Array, Array, Array]:
         """Return logits whose largest is 0, their softmax, and its denominator."""
@@ -76,3 +75,12 @@ class Softmax(DecisionLink):
         partition = xp.sum(probabilities, axis=-2, keepdims=True)
         probabilities /= partition
         return logits, probabilities, partition
+
+
+def _marks(labels: Array, scores: Array, xp: Any) -> Array:
+    """Mark each row's label among its scores."""
+    classes = xp.arange(scores.shape[-2], dtype=labels.dtype, device=labels.device)
+    # Marks that lie in memory as the scores do combine with them much faster.
+    if getattr(getattr(scores, "flags", None), "f_contiguous", False):
+        return (classes == labels.T).T
+    return classes[:, None] == labels

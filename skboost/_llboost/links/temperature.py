@@ -16,19 +16,19 @@ def with_fitted_temperature(
     link: Logistic, scores: HostArray, targets: HostArray, weights: HostArray
 ) -> Logistic:
     """Return the link with the temperature at which its loss on these rows is least."""
-    n_outputs, n_rows = scores.shape
-    rivals = isinstance(link, Softmax)
     # As in Platt scaling, softened targets keep the answer finite on separable rows.
-    softened = (n_rows * targets + 2 / (n_outputs if rivals else 2)) / (n_rows + 2)
-    centre = scores.mean(axis=0) if rivals else 0
+    # Moving a share of each target to all classes adds a line to the loss.
+    share, plain = 2 / (scores.shape[1] + 2), replace(link, temperature=1.0)
+    rise = -share * plain.slope(scores, targets, 0.0, np) @ weights
+    centre = scores.mean(axis=0) if isinstance(link, Softmax) else 0
     spread = np.sqrt(np.average((scores - centre) ** 2, 1, weights).mean()) or 1.0
 
     def sharpened(log_sharpness: float) -> Logistic:
         return replace(link, temperature=float(spread / np.exp(log_sharpness)))
 
-    best = minimize_scalar(
-        lambda x: sharpened(x).loss(scores, softened, np)[0] @ weights,
-        bounds=np.log([0.3, 100]),
-        method="bounded",
-    )
+    def loss(log_sharpness: float) -> float:
+        each = sharpened(log_sharpness)
+        return each.loss(scores, targets, np)[0] @ weights + rise / each.temperature
+
+    best = minimize_scalar(loss, bounds=np.log([0.3, 100]), method="bounded")
     return sharpened(best.x)

@@ -43,7 +43,7 @@ class Accuracy:
 
 
 @dataclass(frozen=True)
-class Quadratic:
+class SquaredError:
     """A function, ``summarise``, of each output's mean squared error."""
 
     targets: Array
@@ -69,15 +69,15 @@ def regression_metric(
     """Return the batched form of the scorer ``name``, if it has one."""
     xp = backend.xp
     truth, shares = backend.asarray(targets), backend.asarray(weights / weights.sum())
-    quadratic = partial(Quadratic, truth, shares)
+    squared = partial(SquaredError, truth, shares)
     match name:
         case "neg_mean_squared_error":
-            return quadratic(lambda errors: -xp.mean(errors, axis=-1))
+            return squared(lambda errors: -xp.mean(errors, axis=-1))
         case "neg_root_mean_squared_error":
-            return quadratic(lambda errors: -xp.mean(xp.abs(errors) ** 0.5, axis=-1))
+            return squared(lambda errors: -xp.mean(xp.abs(errors) ** 0.5, axis=-1))
         case "r2" if np.ptp(targets, axis=1).all():
             variance = (truth - (truth @ shares)[:, None]) ** 2 @ shares
-            return quadratic(lambda errors: 1 - xp.mean(errors / variance, axis=-1))
+            return squared(lambda errors: 1 - xp.mean(errors / variance, axis=-1))
         case "neg_mean_absolute_error":
             return lambda outputs: -xp.mean(xp.abs(outputs - truth) @ shares, axis=-1)
     return None

@@ -116,7 +116,7 @@ def test_a_thousand_classes_need_few_copies_of_the_outputs(solver):
     ("sizes", "parameters"),
     [
         ((100, 2000, 30), {"solver": "random", "preserve": "outputs"}),
-        ((100, 1000, 30), {"preserve": "outputs"}),
+        ((100, 1000, 30), {"preserve": "outputs", "scoring": "neg_log_loss"}),
         ((3, 3000, 100), {"preserve": "labels"}),
         ((3, 100, 5000), {"rank": None}),
     ],
@@ -186,3 +186,15 @@ def test_sparse_rows_keep_their_labels_without_a_dense_square():
     assert peak_of(model.fit, X[3000:5500], y[3000:5500]) < 8 * 5000**2 / 3
     assert (model.predict(X[:3000]) == head.predict(X[:3000])).all()
     assert model.score(X[5500:], y[5500:]) > head.score(X[5500:], y[5500:]) + 0.02
+
+
+def test_memory_is_linear_in_the_classes():
+    rng, n_classes = np.random.default_rng(0), 4000
+    head = make_head(rng.normal(size=(n_classes, 8)), 0.0, np.arange(n_classes))
+    old, X = rng.normal(size=(2, 6, 8))
+    model = LLBoostClassifier(head, protect=old, preserve="labels", scoring="f1_micro")
+    y, first = head.predict(X), np.arange(6) == 0
+    y[0] += 1
+    peak = peak_of(lambda: model.fit(X, y, must_fix=first))
+    assert peak < 4 * n_classes**2  # half of a square of float64
+    assert model.predict(X[:1]) == y[0]

@@ -79,12 +79,13 @@ def test_keeping_labels_reaches_the_optimum_of_clarabel(n_old, d, k, gamma, cont
     W = rng.normal(size=(k, d))
     scores, old, new = W @ X.T, slice(n_old), slice(n_old, None)
     targets = softmax(scores, axis=0)
-    targets[:, new] = link.decide((W + 2 * rng.normal(size=W.shape)) @ X[new].T)
+    truth = link.decide((W + 2 * rng.normal(size=W.shape)) @ X[new].T)
+    targets[:, new] = np.arange(k)[:, None] == truth
     labels = KeepLabels(link, margin, 0.0).on_rows(scores[:, old], CPU)
     protected = ProtectedRows(
         Features(container(X[old]), CPU), np.ones(n_old), scores[:, old], (labels,)
     )
-    rows = new_rows(container(X[new]), targets[:, new], scores[:, new])
+    rows = new_rows(container(X[new]), truth, scores[:, new])
     found = solve_convex(Problem(link, rows, protected), gamma).coordinates
 
     # The variables are the step, each row's log-sum-exp, and each class's share of it.

@@ -207,7 +207,8 @@ class KernelHead(Head):
         # Before, these are the user's model's own labels, whatever its scores are.
         labels = model._ask("predict", X) if model is self._plain else model.predict(X)
         marks = self.classes[:, None] == labels
-        yield Outputs(model.scores(X).T, marks[-len(self.weights) :])
+        single = len(self.weights) == 1
+        yield Outputs(model.scores(X).T, marks[1:] if single else marks.argmax(0)[None])
 
     def identity(self) -> Any:
         if getattr(self._plain, "log", False):

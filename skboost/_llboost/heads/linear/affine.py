@@ -185,7 +185,7 @@ class AffineHead:
 
 def identity_head(n_outputs: int, classes: HostArray | None, link: Any) -> Any:
     """Return a head whose features are its own outputs."""
-    eye = np.eye(n_outputs)
+    eye = np.eye(1) if n_outputs == 1 else sparse.eye_array(n_outputs, format="csr")
     if classes is None:
         return LinearRegressor(eye[0] if n_outputs == 1 else eye, None)
     return LinearClassifier(eye, None, classes, link)

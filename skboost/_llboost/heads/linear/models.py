@@ -174,7 +174,7 @@ class LinearClassifier(ClassifierMixin, _LinearHead):
         scores = self.affine_outputs(X)
         if len(self.classes) > 2:
             return scores
-        return scores[:, 0] if len(self.coef) == 1 else scores[:, 1] - scores[:, 0]
+        return scores[:, 0] if scores.shape[1] == 1 else scores[:, 1] - scores[:, 0]
 
     def predict(self, X: ArrayLike) -> HostArray:
         """Return the class with the highest score."""
@@ -193,7 +193,7 @@ class LinearClassifier(ClassifierMixin, _LinearHead):
         if (order == np.arange(len(order))).all():
             return self
         coef, intercept = (
-            w if w is None else -w if len(w) == 1 else w[order]
+            w if w is None else -w if w.shape[0] == 1 else w[order]
             for w in (self.coef, self.intercept)
         )
         assert coef is not None

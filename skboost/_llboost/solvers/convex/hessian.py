@@ -70,13 +70,11 @@ class InverseHessian:
         back = (self._bends * along - turns @ xp.reshape(rest, (-1,))) @ self._inverse
         return rest + xp.reshape(back @ steps, gradient.shape)
 
-    def correction(self, project: Callable[[Array], Array]) -> Array | float:
+    def correction(self, project: Callable[[Array], Array]) -> Array:
         """Return what the pairs add to ``A @ diagonal @ A.T``.
 
         ``project`` maps a stack of points, (n, n_outputs, size), to ``points @ A.T``.
         """
-        if not self._n_pairs:
-            return 0.0
         xp, (steps, turns) = self.backend.xp, self._pairs()
         shape = self._n_pairs, -1, self.energy.shape[0]
         scaled = xp.reshape(turns, shape) * self.diagonal

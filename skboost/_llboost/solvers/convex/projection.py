@@ -16,7 +16,7 @@ from skboost._llboost.solvers.convex.dual import (
     solve_dual,
 )
 from skboost._llboost.solvers.convex.hessian import InverseHessian
-from skboost._llboost.solvers.convex.kernels import dense_kernel, sparse_kernel
+from skboost._llboost.solvers.convex.normals import Normals, NormalsByOutput
 from skboost._llboost.solvers.problem import FixedRows, ProtectedRows
 
 # A pass adds this many inequalities, or twice as many as bind already.
@@ -35,16 +35,22 @@ class Infeasible(Exception):
 
 
 @dataclass(frozen=True)
-class _Held:
-    """Inequalities ``contrasts @ point @ features >= bounds``, and whose they are."""
+class _Active:
+    """The inequalities in the dual problem, and whose they are."""
 
     sets: HostArray
+    numbers: HostArray
     rows: HostArray
-    keys: HostArray
-    contrasts: HostArray
+    up: HostArray
+    down: HostArray
     bounds: HostArray
     cushions: HostArray
     multipliers: HostArray
+
+    def names(self) -> list[tuple[int, ...]]:
+        # Equal rows give equal inequalities, but each is named by its own place.
+        parts = self.sets, self.numbers, self.rows, self.up, self.down
+        return list(zip(*(each.tolist() for each in parts), strict=True))
 
     def take(self, which: HostArray) -> Self:
         return type(self)(*(getattr(self, f.name)[which] for f in fields(self)))
@@ -66,8 +72,8 @@ class Projection:
         self, sets: Sequence[ProtectedRows | FixedRows], backend: Backend
     ) -> None:
         self.sets, self.backend, self._batch = list(sets), backend, FIRST_BATCH
-        self._held: _Held | None = None
-        self._features: Features
+        self._active: _Active | None = None
+        self._normals: Normals
 
     @property
     def binding_rows(self) -> list[HostArray]:
@@ -81,45 +87,44 @@ class Projection:
 
     def __call__(self, point: Array, hessian: InverseHessian) -> Array:
         """Return the nearest allowed point, in the metric of ``hessian``."""
-        nearest = point if self._held is None else self._solve(point, hessian)
+        nearest = point if self._active is None else self._solve(point, hessian)
         while self._add_broken(nearest):
             nearest = self._solve(point, hessian)
         return nearest
 
     def _solve(self, point: Array, hessian: InverseHessian) -> Array:
-        backend, held, features = self.backend, self._held, self._features
-        assert held is not None
-        many = len(held.rows) > MANY_INEQUALITIES
-        if iterate := many and self._is_sparse(point) and not hessian.is_corrected:
-            kernel = sparse_kernel(features, hessian.diagonal, held.contrasts)
-        else:
-            kernel = dense_kernel(features, hessian.diagonal, held.contrasts)
-            kernel = backend.to_host(kernel + hessian.correction(self._values))
+        backend, active, normals = self.backend, self._active, self._normals
+        assert active is not None
+        kernel = normals.kernel(hessian.diagonal)
+        many = len(active.rows) > MANY_INEQUALITIES and self._is_sparse(point)
+        if not (iterate := many and not hessian.is_corrected):
+            kernel = kernel.toarray() if sparse.issparse(kernel) else kernel
+        if hessian.is_corrected:
+            kernel += backend.to_host(hessian.correction(normals.values))
         # A row that no coordinate moves gets no length from its rounding.
         squares = kernel.diagonal()
         movable = squares > 1e-20 * squares.max()
         lengths = np.sqrt(np.where(movable, squares, squares.max() or 1.0))
         kernel = kernel * (1 / lengths) * (1 / lengths)[:, None]
-        values = backend.to_host(self._values(point[None, ...]))[0]
+        values = backend.to_host(normals.values(point[None, ...]))[0]
         while True:
-            gaps = (held.bounds + held.cushions - values) / lengths
+            gaps = (active.bounds + active.cushions - values) / lengths
             if iterate:
-                multipliers = iterate_dual(kernel.tocsr(), gaps, held.multipliers)
+                multipliers = iterate_dual(kernel.tocsr(), gaps, active.multipliers)
             else:
-                multipliers = solve_dual(kernel, gaps, held.multipliers > 0)
-            held.multipliers[:] = multipliers
+                multipliers = solve_dual(kernel, gaps, active.multipliers > 0)
+            active.multipliers[:] = multipliers
             if multipliers.max() <= CONFLICT * max(gaps.max(), 0):
                 break
             clashing = multipliers > 1e-4 * multipliers.max()
-            if not held.cushions[clashing].any():
-                held.multipliers[:] = 0
+            if not active.cushions[clashing].any():
+                active.multipliers[:] = 0
                 part = sparse.csr_array(kernel)[np.ix_(clashing, clashing)].toarray()
-                held.multipliers[clashing] = smallest_clash(part, gaps[clashing])
+                active.multipliers[clashing] = smallest_clash(part, gaps[clashing])
                 raise Infeasible(self._rows_by_set(1e-6))
-            held.cushions[clashing] = 0
+            active.cushions[clashing] = 0
         self._slacks = kernel @ multipliers - gaps
-        forces = held.contrasts.T * (multipliers / lengths).astype(float)
-        return point + hessian.times(features.transposed_times(backend.asarray(forces)))
+        return point + hessian.times(normals.combine(multipliers / lengths))
 
     def _is_sparse(self, point: Array) -> bool:
         """Tell whether the dual may be solved roughly, with some room to spare."""
@@ -127,26 +132,11 @@ class Projection:
         sparse_rows = any(rows.features.is_sparse for rows in self.sets)
         return point.shape[0] >= MANY_OUTPUTS and not (pinned or sparse_rows)
 
-    def _values(self, points: Array) -> Array:
-        """Return the held inequalities' left sides, for a stack of points."""
-        assert self._held is not None
-        xp, (n_points, n_outputs, size) = self.backend.xp, points.shape
-        contrasts = self.backend.asarray(self._held.contrasts.T, "int8")
-        parts = [
-            xp.sum(
-                xp.reshape(change, (n_points, n_outputs, -1))
-                * xp.astype(contrasts[:, rows], change.dtype),
-                axis=1,
-            )
-            for rows, change in self._features.changes(xp.reshape(points, (-1, size)))
-        ]
-        return xp.concat(parts, axis=1)
-
     def _add_broken(self, point: Array) -> bool:
-        """Read all rows, and hold the worst of the inequalities that are broken."""
-        held, parts, matrices = self._held, [], []
-        known = set() if held is None else set(held.keys.tolist())
-        n_binding = 0 if held is None else int(np.sum(held.multipliers > 0))
+        """Read all rows, and take in the worst of the inequalities that are broken."""
+        active, parts, matrices = self._active, [], []
+        known = set() if active is None else set(active.names())
+        n_binding = 0 if active is None else int(np.sum(active.multipliers > 0))
         batch = max(
             self._batch if self._is_sparse(point) else FIRST_BATCH, 2 * n_binding
         )
@@ -156,24 +146,30 @@ class Projection:
                     continue
                 features = rows.features.subset(worst)
                 change = self.backend.to_host(features.times(point))
-                found = _hold(index, number, rows.constraints[number], worst, change)
-                new = np.flatnonzero([key not in known for key in found.keys.tolist()])
+                found = _activate(
+                    index, number, rows.constraints[number], worst, change
+                )
+                new = np.flatnonzero([name not in known for name in found.names()])
                 if len(new := new[:batch]):
                     parts.append(found.take(new))
                     matrices.append(features.take(new).matrix)
         if not parts:
             return False
-        if held is not None:
+        if active is not None:
             # Inequalities that are far from binding only make the kernel larger.
-            order = np.argsort(np.where(held.multipliers > 0, -np.inf, self._slacks))
+            order = np.argsort(np.where(active.multipliers > 0, -np.inf, self._slacks))
             kept = order[: n_binding + max(2 * FIRST_BATCH, n_binding)]
-            parts.append(held.take(kept))
-            matrices.append(self._features.subset(kept).matrix)
+            parts.append(active.take(kept))
+            matrices.append(self._normals.features.subset(kept).matrix)
         stack = (
             sparse.vstack if sparse.issparse(matrices[0]) else self.backend.xp.concat
         )
-        self._held = _Held.join(parts)
-        self._features = Features(stack(matrices), self.backend)
+        self._active = active = _Active.join(parts)
+        features, n_outputs = Features(stack(matrices), self.backend), point.shape[0]
+        many = max(len(active.rows), n_outputs) > MANY_INEQUALITIES
+        by_output = many and n_outputs >= MANY_OUTPUTS and not features.is_sparse
+        kind = NormalsByOutput if by_output else Normals
+        self._normals = kind(features, active.up, active.down, n_outputs)
         return True
 
     def _worst(
@@ -194,35 +190,29 @@ class Projection:
         return worst
 
     def _rows_by_set(self, share: float) -> list[HostArray]:
-        if (held := self._held) is None:
+        if (active := self._active) is None:
             return [np.zeros(0, dtype=int) for _ in self.sets]
-        held = held.take(np.argsort(-held.multipliers))
-        firm = held.multipliers > share * held.multipliers[0]
-        each = (held.rows[firm & (held.sets == i)] for i in range(len(self.sets)))
+        active = active.take(np.argsort(-active.multipliers))
+        firm = active.multipliers > share * active.multipliers[0]
+        each = (active.rows[firm & (active.sets == i)] for i in range(len(self.sets)))
         return [np.array(list(dict.fromkeys(rows)), dtype=int) for rows in each]
 
 
-def _hold(
+def _activate(
     index: int,
     number: int,
     constraint: LinearConstraint,
     rows: HostArray,
     change: HostArray,
-) -> _Held:
+) -> _Active:
     """Return the worst inequality of each row, marked as likely to bind."""
     found = constraint.inequalities(rows, change)
-    contrasts = found.contrasts.astype(np.int8)
-    up, down = (
-        np.where(marks.any(axis=1), marks.argmax(axis=1), -1)
-        for marks in (contrasts > 0, contrasts < 0)
-    )
-    # Equal rows give equal inequalities, but each is named by its own place.
-    keys = np.rec.fromarrays(np.broadcast_arrays(index, number, rows, up, down))
-    return _Held(
+    return _Active(
         np.full(len(rows), index),
+        np.full(len(rows), number),
         rows,
-        keys,
-        contrasts,
+        found.up,
+        found.down,
         found.bounds,
         found.cushions,
         multipliers=np.full(len(rows), np.finfo(float).tiny),

@@ -11,7 +11,6 @@ from scipy.optimize import brentq
 from skboost._llboost.arrays.backend import Array, HostArray, block_slices
 from skboost._llboost.links.base import DecisionLink
 from skboost._llboost.links.identity import Identity
-from skboost._llboost.links.softmax import Softmax
 from skboost._llboost.solvers.convex.minimiser import Step
 from skboost._llboost.solvers.problem import Problem
 
@@ -111,7 +110,7 @@ def row_losses(problem: Problem, scores: Array) -> HostArray:
         problem.link.loss(
             scores[:, rows], backend.asarray(targets[:, rows]), backend.xp
         )
-        for rows in block_slices(targets.shape[1], len(targets))
+        for rows in block_slices(targets.shape[1], scores.shape[0])
     ]
     return backend.to_host(backend.xp.concat([values for values, _ in losses]))
 
@@ -136,19 +135,17 @@ def _decision_losses(problem: Problem, scores: Array) -> HostArray:
 def _best_sharpness(problem: Problem, scores: Array) -> float:
     """Return the multiple of the scores, from 1 up, at which their loss is least."""
     backend, xp, new = problem.backend, problem.backend.xp, problem.new
-    rows = slice(None, None, -(-new.targets.size // MAX_ENTRIES))
+    link, rows = problem.link, slice(None, None, -(-new.scores.size // MAX_ENTRIES))
+    assert isinstance(link, DecisionLink)
     scores, weights = scores[:, rows], backend.asarray(new.weights[rows])
+    targets = backend.asarray(new.targets[:, rows])
     # Softened targets keep the answer finite on rows that are all right.
-    n_classes = len(new.targets) if isinstance(problem.link, Softmax) else 2
-    n_groups = new.groups.max() + 1
-    targets = backend.asarray(
-        (n_groups * new.targets[:, rows] + 1 / n_classes) / (n_groups + 1)
-    )
+    rise = -link.slope(scores, targets, 0.0, xp) / float(new.groups.max() + 2)
 
     @cache
     def slope(log_sharpness: float) -> float:
-        gradient = problem.link.loss(math.exp(log_sharpness) * scores, targets, xp)[1]
-        return float(xp.sum(gradient * scores, axis=0) @ weights)
+        slopes = link.slope(scores, targets, math.exp(log_sharpness), xp)
+        return float((slopes + rise) @ weights)
 
     if slope(0.0) >= 0:
         return 1.0

@@ -23,7 +23,8 @@ PATH_TOLERANCE = 5e-2
 POLISH_TOLERANCE = 2e-2
 # With more terms in the scores than this, every digit of the optimum costs seconds.
 LARGE_PROBLEM = 1e7
-# The number of protected scores that show how the outputs are coupled.
+# The number of protected scores that show how the outputs are coupled. With more pairs
+# of outputs than that, they cannot.
 COUPLING_ENTRIES = 2**22
 
 
@@ -159,7 +160,10 @@ class SmoothLoss(Minimiser):
         if protected is None:
             return None
         times_gram, coupling = self._drift_gram(dtype, unit, weight), None
-        if protected.scores is not None:
+        if (
+            protected.scores is not None
+            and len(protected.scores) ** 2 <= COUPLING_ENTRIES
+        ):
             some = slice(None, None, -(-protected.scores.size // COUPLING_ENTRIES))
             scores, weights = protected.scores[:, some], protected.weights[some]
             coupling = self.problem.link.coupling(scores, weights)

@@ -9,7 +9,7 @@ from typing import TypeAlias
 import numpy as np
 
 from skboost._llboost.arrays.backend import Array, block_slices
-from skboost._llboost.solvers.metrics import Accuracy, Metric, Quadratic
+from skboost._llboost.solvers.metrics import Accuracy, Metric, SquaredError
 from skboost._llboost.solvers.random.accuracy import search_accuracy
 from skboost._llboost.solvers.random.flips import FlippableRows
 from skboost._llboost.solvers.random.setup import Search
@@ -79,7 +79,7 @@ def _search_in_blocks(
     """Draw only the coordinates that affect the new rows."""
     backend, xp, space = search.backend, search.backend.xp, search.space
     n_outputs, n_rows = search.new.scores.shape
-    if isinstance(metric, Quadratic):
+    if isinstance(metric, SquaredError):
         score, width = _quadratic_scorer(search, metric, gamma), space.size
     else:
         score, width = _output_scorer(search, metric, gamma), n_rows
@@ -109,7 +109,7 @@ def _search_in_blocks(
     return best
 
 
-def _quadratic_scorer(search: Search, metric: Quadratic, gamma: float) -> Metric:
+def _quadratic_scorer(search: Search, metric: SquaredError, gamma: float) -> Metric:
     """Score points of the unit sphere through the rows' second moments alone."""
     backend, xp, features = (
         search.backend,
