@@ -7,6 +7,7 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
+from scipy import sparse
 from sklearn.base import BaseEstimator, MetaEstimatorMixin
 from sklearn.metrics import check_scoring
 from sklearn.pipeline import Pipeline
@@ -22,10 +23,11 @@ from skboost._llboost.arrays.stored import is_unread, rows_to_sample, with_known
 from skboost._llboost.data import rounds
 from skboost._llboost.data.samples import Sample, count_rows
 from skboost._llboost.data.settings import Settings
-from skboost._llboost.data.split import Roles, split
+from skboost._llboost.data.split import split
 from skboost._llboost.data.targets import Task
 from skboost._llboost.feature_subspace import FeatureSubspace
 from skboost._llboost.fit.attributes import fit_attributes
+from skboost._llboost.fit.dispatch import Method
 from skboost._llboost.heads import columns, wrappers
 from skboost._llboost.heads.linear.networks import as_net_input, is_network, is_skorch
 from skboost._llboost.subspace.sources import is_table
@@ -150,18 +152,20 @@ class BaseLLBoost(DefaultsOnLoadMixin, MetaEstimatorMixin, BaseEstimator):
         self : object
             The fitted estimator. If ``fit`` raises, it is left as it was.
         """
-        draft = self._draft(X_val, y_val, sample_weight_val, must_fix)
-        settings, rng = draft._settings(X, X_val)
+        draft, method = self._draft(X_val, y_val, sample_weight_val, must_fix)
+        settings, rng = draft._settings(method, X, X_val)
         given = draft._check_sample(X, y, sample_weight, "", reset=True)
         if X_val is not None:
             new = draft._check_sample(X_val, y_val, sample_weight_val, "_val")
-            roles = Roles(given.present(), _marked(new, groups, must_fix).present())
+            new = _marked(new, groups, must_fix).present()
+            attributes = draft._fit_both(given.present(), new, method, settings)
         elif self.protect is None:
             given = _marked(given, groups, must_fix)
-            roles = split(given, self._task, self.validation_fraction, rng)
+            attributes = draft._fit_split(given, method, settings, rng)
         else:
-            return self._fit_rounds(draft, _marked(given, groups, must_fix), settings)
-        return self._become(draft, draft._solve(roles, settings))
+            new = _marked(given, groups, must_fix)
+            attributes = draft._fit_frozen(new, method, settings)
+        return self._become(draft, attributes)
 
     @available_if(_can_go_in_rounds)
     def partial_fit(
@@ -204,19 +208,16 @@ class BaseLLBoost(DefaultsOnLoadMixin, MetaEstimatorMixin, BaseEstimator):
                 "partial_fit would forget them. Call fit on all of them once."
             )
         fixes = stored["must_fix"] is not None and stored["must_fix"].any()
-        draft = self._draft(None, None, None, True if fixes else must_fix)
-        settings, _ = draft._settings(X)
+        draft, method = self._draft(None, None, None, True if fixes else must_fix)
+        settings, _ = draft._settings(method, X)
         latest = _marked(draft._check_sample(X, y, sample_weight, ""), groups, must_fix)
         right = None
         if self._task.kind == "classifier":
-            if self.solver == "random":
-                raise ValueError(
-                    "The random solver cannot keep earlier rows right. Use "
-                    'solver="convex".'
-                )
+            method.check_serves(self.get_params(deep=False), stay_right=True)
             hits = self.predict(stored["X"]) == stored["y"]
             right = hits.reshape(len(hits), -1).all(axis=1)
-        return self._fit_rounds(draft, rounds.extend(stored, right, latest), settings)
+        new = rounds.extend(stored, right, latest)
+        return self._become(draft, draft._fit_frozen(new, method, settings))
 
     def predict(self, X: ArrayLike) -> HostArray:
         """Predict with the boosted head.
@@ -241,13 +242,15 @@ class BaseLLBoost(DefaultsOnLoadMixin, MetaEstimatorMixin, BaseEstimator):
     def _model(self) -> Any:
         return self._task.default_head() if self.estimator is None else self.estimator
 
-    def _draft(self, X_val: Any, y_val: Any, weights_val: Any, must_fix: Any) -> Self:
+    def _draft(
+        self, X_val: Any, y_val: Any, weights_val: Any, must_fix: Any
+    ) -> tuple[Self, Method]:
         """Check the set-up, and return a copy that takes the state while a fit runs."""
         parameters, model = self.get_params(deep=False), self._model()
         validation.check_parameters(parameters)
-        validation.check_combination(
-            parameters, must_fix is not None and must_fix is not False
-        )
+        validation.check_protect(parameters)
+        method, fixes = self._method(), must_fix is not None and must_fix is not False
+        method.check_serves(parameters, must_fix=fixes)
         check_scoring(self, self.scoring)
         if not self._task.accepts(model):
             name = type(wrappers.layers(model)[-1]).__name__
@@ -255,32 +258,63 @@ class BaseLLBoost(DefaultsOnLoadMixin, MetaEstimatorMixin, BaseEstimator):
                 f"{type(self).__name__} needs a {self._task.kind} as its head, and "
                 f"{name} is not one."
             )
-        validation.check_way(model, self.protect, X_val, y_val, weights_val)
+        validation.check_fit_arguments(model, self.protect, X_val, y_val, weights_val)
         draft = object.__new__(type(self))
         draft.__dict__ = self.__dict__.copy()
-        return draft
+        return draft, method
 
-    def _settings(self, *inputs: Any) -> tuple[Settings, np.random.RandomState]:
+    def _method(self) -> Method:
+        return Method.of(self._model(), self.get_params(deep=False))
+
+    def _settings(
+        self, method: Method, *inputs: Any
+    ) -> tuple[Settings, np.random.RandomState]:
         rng = check_random_state(self.random_state)
         seed, gpu = rng.randint(2**31 - 1), gpu_holding(*inputs, self.protect)
-        return Settings.of(self.get_params(deep=False), seed, gpu), rng
+        return method.settings(self.get_params(deep=False), seed, gpu), rng
 
-    def _fit_rounds(self, draft: Self, new: Sample, settings: Settings) -> Self:
-        """Boost a frozen head against ``protect``, and keep the rows for next time."""
+    def _fit_frozen(
+        self, new: Sample, method: Method, settings: Settings
+    ) -> dict[str, Any]:
+        """Patch a frozen model against ``protect``, and keep the rows for next time."""
         protected: Sample | FeatureSubspace
         columns.check_named_alike(self.estimator, self.protect, new.X)
         if isinstance(protected := self.protect, FeatureSubspace):
-            names = getattr(draft, "feature_names_in_", None)
-            protected._check_columns(draft.n_features_in_, names, "X")
+            names = getattr(self, "feature_names_in_", None)
+            protected._check_columns(self.n_features_in_, names, "X")
         else:
-            protected = Sample(
-                draft._check_rows(self.protect, "protect", self.estimator)
-            )
-        attributes = draft._solve(Roles(protected, new.present()), settings)
-        return self._become(draft, attributes | {"_rounds": rounds.store(new)})
+            protected = Sample(self._check_rows(protected, "protect", self.estimator))
+        rows = protected, new.present()
+        attributes = fit_attributes(self.estimator, *rows, method, settings)
+        return attributes | {"validation_mask_": None, "_rounds": rounds.store(new)}
 
-    def _solve(self, roles: Roles, settings: Settings) -> dict[str, Any]:
-        return fit_attributes(self._model(), roles, self._task, settings)
+    def _fit_both(
+        self,
+        old: Sample,
+        new: Sample,
+        method: Method,
+        settings: Settings,
+        mask: HostArray | None = None,
+    ) -> dict[str, Any]:
+        """Fit the model on the protected rows unless it is frozen, and patch it."""
+        if not wrappers.is_frozen(self._model()) and settings.new_classes == "error":
+            self._task.check_compatible(old.y, new.y)
+        model = wrappers.fit_clone(self._model(), old)
+        fitted = fit_attributes(model, old, new, method, settings, picked=mask is None)
+        return fitted | {"validation_mask_": mask}
+
+    def _fit_split(
+        self, given: Sample, method: Method, settings: Settings, rng: Any
+    ) -> dict[str, Any]:
+        old, new, mask = split(given, self._task, self.validation_fraction, rng)
+        attributes = self._fit_both(old, new, method, settings, mask)
+        if attributes["status_"] != "no_direction" or new.marks("must_fix").any():
+            return attributes
+        # The rows that were set aside were of no use, so the model gets them too.
+        model = wrappers.fit_clone(self._model(), whole := given.present())
+        head = method.head.of(model, whole, new, settings)
+        kept = {"estimator_": head.patched(None), "validation_mask_": mask & False}
+        return attributes | head.attributes(None) | kept
 
     def _become(self, draft: Self, attributes: dict[str, Any]) -> Self:
         """Take on a finished fit, all at once."""
@@ -315,14 +349,14 @@ class BaseLLBoost(DefaultsOnLoadMixin, MetaEstimatorMixin, BaseEstimator):
     ) -> Any:
         """Return rows on the host; ``reset`` sets the columns that others must have.
 
-        A Pipeline, a net or a kernel's model gets them raw: it knows what it takes.
+        A Pipeline, a net and some heads get them raw: the model knows what it takes.
         """
         raw = bool(wrappers.transformers(model)) or is_skorch(
             wrappers.layers(model)[-1]
         )
-        raw = raw or self.kernel is not None
-        if raw and isinstance(X, Mapping):  # a net's named inputs have no columns
-            return X
+        raw = raw or self._method().head.takes_raw_rows
+        if raw and isinstance(X, Mapping) and not sparse.issparse(X):
+            return X  # a net's named inputs have no columns
         X = with_known_length(X)
         stays = name == "protect" and not raw and self._streams(X)
         X = X if stays else to_host(X)
@@ -367,7 +401,7 @@ class BaseLLBoost(DefaultsOnLoadMixin, MetaEstimatorMixin, BaseEstimator):
     def _streams(self, X: Any) -> bool:
         """Tell whether protected rows outside memory can be left where they are."""
         last = wrappers.layers(self.estimator)[-1]
-        plain = self.solver == "convex" and not is_network(last)
+        plain = self._method().solver.reads_in_passes and not is_network(last)
         return plain and is_unread(X) and rows_to_sample(X, 1) is not None
 
     def __getstate__(self) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Checks of parameters, of the way that rows are given, and of what runs along them."""
+"""Checks of parameters, of how rows are given, and of what runs along them."""
 
 import math
 from collections.abc import Callable
@@ -140,46 +140,30 @@ def check_parameters(parameters: dict[str, Any]) -> None:
     check_device(parameters.get("device", "cpu"))
 
 
-def check_combination(parameters: dict[str, Any], fixes: bool) -> None:
-    """Raise for options that have no meaning together; ``fixes`` is for must_fix."""
-    limited = parameters["max_drift"] is not None
-    if parameters["solver"] == "random":
-        asked = {
-            "must_fix": fixes,
-            "max_drift": limited,
-            "margin": parameters.get("margin", "auto") != "auto",
-            "new_classes='add'": parameters.get("new_classes") == "add",
-        }
-        if names := [name for name, given in asked.items() if given]:
-            raise ValueError(
-                f"The random solver does not support {' or '.join(names)}. Use "
-                'solver="convex".'
-            )
-    if isinstance(parameters["protect"], FeatureSubspace):
-        if parameters.get("preserve") == "labels":
-            raise ValueError(
-                "preserve='labels' needs the protected rows, and a FeatureSubspace "
-                "does not hold them. Set protect to the rows, or use "
-                "preserve='outputs'."
-            )
-        if limited or parameters["kernel"] is not None:
-            raise ValueError(
-                "max_drift and kernel need the protected rows, and a FeatureSubspace "
-                "does not hold them. Set protect to the rows."
-            )
-    if parameters["kernel"] is None and parameters["length_scale"] != "auto":
-        raise ValueError("length_scale belongs to a kernel. Give one, or leave it out.")
-    if parameters["kernel"] is not None and parameters.get("new_classes") == "add":
+def check_protect(parameters: dict[str, Any]) -> None:
+    """Raise for a ``protect`` that is no rows, or cannot give what is asked of it."""
+    protect = parameters["protect"]
+    pair = isinstance(protect, tuple) and len(protect) == 2
+    if pair and len(getattr(protect[0], "shape", ())) == 2:
+        raise ValueError("protect takes the rows alone, with no labels beside them.")
+    if not isinstance(protect, FeatureSubspace):
+        return
+    if parameters.get("preserve") == "labels":
         raise ValueError(
-            "A kernel cannot add a class. Add it to a linear head first, with "
-            "kernel=None, and then correct that model."
+            "preserve='labels' needs the protected rows, and a FeatureSubspace does "
+            "not hold them. Set protect to the rows, or use preserve='outputs'."
+        )
+    if parameters["max_drift"] is not None:
+        raise ValueError(
+            "max_drift and kernel need the protected rows, and a FeatureSubspace does "
+            "not hold them. Set protect to the rows."
         )
 
 
-def check_way(
+def check_fit_arguments(
     model: Any, protect: Any, X_val: Any, y_val: Any, sample_weight_val: Any
 ) -> None:
-    """Raise unless the arguments name exactly one way, which suits ``model``."""
+    """Raise unless the arguments say in one way which rows are new."""
     if (X_val is None) != (y_val is None):
         raise ValueError("X_val and y_val must be given together.")
     if X_val is None and sample_weight_val is not None:
@@ -189,12 +173,6 @@ def check_way(
             "Give X_val or protect, not both. With protect, pass the new "
             "rows as X; with X_val, pass the protected rows as X."
         )
-    if (
-        isinstance(protect, tuple)
-        and len(protect) == 2
-        and len(getattr(protect[0], "shape", ())) == 2
-    ):
-        raise ValueError("protect takes the rows alone, with no labels beside them.")
     head = wrappers.layers(model)[-1]
     if wrappers.is_frozen(model):
         check_is_fitted(model)

@@ -61,13 +61,13 @@ def test_with_nothing_to_search_the_head_gets_all_rows(solver, dead_column):
     data = make_data("regression", n_train=200)
     data.X[:, 0] *= not dead_column  # a null space that no validation row enters
     model = LLBoostRegressor(solver=solver, random_state=0)
-    with pytest.warns(UserWarning, match=r"Try rank=\d+") as caught:
+    with pytest.warns(UserWarning, match=r"a rank below \d+") as caught:
         model.fit(data.X, data.y)
     assert_allclose(model.coef_, Ridge().fit(data.X, data.y).coef_)
     assert_allclose(model.predict(data.X), Ridge().fit(data.X, data.y).predict(data.X))
     assert not model.validation_mask_.any()
 
-    advice = int(str(caught[0].message).split("rank=")[1].split(",")[0])
+    advice = int(str(caught[0].message).split("rank below ")[1].split(".")[0]) - 1
     assert model.set_params(rank=advice).fit(data.X, data.y).rank_ == advice
 
 

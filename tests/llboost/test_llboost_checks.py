@@ -15,6 +15,7 @@ ESTIMATORS = [
         {"rank": 2},
         {"rank": 2, "solver": "random"},
         {"max_drift": 0.5},
+        {"kernel": "laplacian"},
     )
 ]
 

@@ -1,6 +1,6 @@
-"""Which rows are protected and which are new, under each way to give them."""
+"""Setting some rows aside as new ones, where the user has not said which are."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
@@ -8,23 +8,12 @@ from skboost._llboost.arrays.backend import HostArray
 from skboost._llboost.data.groups import choose_validation_rows, group_rows
 from skboost._llboost.data.samples import Sample
 from skboost._llboost.data.targets import Task
-from skboost._llboost.feature_subspace import FeatureSubspace
-
-
-@dataclass(frozen=True)
-class Roles:
-    """The rows in their roles. If they were split from ``whole``, a mask marks new."""
-
-    protected: Sample | FeatureSubspace
-    new: Sample
-    whole: Sample | None = None
-    mask: HostArray | None = None
 
 
 def split(
     given: Sample, task: Task, fraction: float, rng: np.random.RandomState
-) -> Roles:
-    """Set some rows aside as new ones, and with them all that have to be fixed."""
+) -> tuple[Sample, Sample, HostArray]:
+    """Return the protected rows, the new ones with all to be fixed, and their mask."""
     whole = given.present()
     new = choose_validation_rows(
         whole.X, task.strata(whole.y), whole.groups, fraction, rng
@@ -39,6 +28,4 @@ def split(
         new |= np.isin(copies, copies[fixed])
     mask = np.zeros(len(given), dtype=bool)
     mask[whole.places(np.flatnonzero(new))] = True
-    return Roles(
-        replace(whole.where(~new), must_fix=None), whole.where(new), whole, mask
-    )
+    return replace(whole.where(~new), must_fix=None), whole.where(new), mask

@@ -4,20 +4,24 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-from array_api_compat import is_dask_array
 from scipy import sparse
 
 from skboost._llboost.arrays.backend import Backend, HostArray
 from skboost._llboost.arrays.features import Features
 from skboost._llboost.arrays.rows import Rows, column_range, precision_of, row_blocks
 from skboost._llboost.arrays.units import Units
+from skboost._llboost.constraints.base import Constraint, LinearConstraint
+from skboost._llboost.constraints.drift import MaxDrift, MaxLogDrift
+from skboost._llboost.constraints.labels import KEPT_MARGIN, KeepLabels
+from skboost._llboost.constraints.outputs import KeepOutputs
 from skboost._llboost.data.groups import group_rows
 from skboost._llboost.data.settings import Settings
-from skboost._llboost.feature_subspace import FeatureSubspace
-from skboost._llboost.heads.base import Head, HeadRows
+from skboost._llboost.fit.job import Job, allowed_rounding, sum_rounding
+from skboost._llboost.heads.base import WeightsHead
 from skboost._llboost.heads.linear.probing import spread_rows
-from skboost._llboost.subspace.directions import Subspace, empty_subspace, find_subspace
-from skboost._llboost.subspace.sources import summarise
+from skboost._llboost.links.base import DecisionLink
+from skboost._llboost.links.log import Log
+from skboost._llboost.subspace.directions import Subspace, find_subspace
 from skboost._llboost.subspace.summary import Summary
 
 # Tall sparse rows that are wider than this are not searched for a hidden null space.
@@ -26,58 +30,72 @@ MAX_SPARSE_COLUMNS = 2048
 
 @dataclass(frozen=True)
 class Guarantee:
-    """The directions held, among rows in ``units``, and whether labels are kept.
+    """What the protected rows keep, and any directions ``held``, in ``units``.
 
     ``spectrum`` and ``summary`` are None where the rows were never factorised.
     """
 
-    held: Subspace
+    keeps_outputs: bool
     keeps_labels: bool
-    units: Units | None
+    held: Subspace | None = None
+    units: Units | None = None
     spectrum: HostArray | None = None
     summary: Summary | None = None
 
-    def labels_instead(self, head: Head, backend: Backend) -> "Guarantee":
-        """Return the guarantee that holds no direction, and keeps labels."""
-        nothing = empty_subspace(head.weights.shape[1], backend)
-        return Guarantee(nothing, True, self.units, self.spectrum)
+    @property
+    def rank(self) -> int:
+        """The number of directions held."""
+        return 0 if self.held is None else self.held.basis.size
+
+    def promises(self, job: Job, *, margin: bool = True) -> tuple[Constraint, ...]:
+        """List the constraints; without ``margin`` a kept label may come near a tie."""
+        promises: list[Constraint] = []
+        link, settings, rounding = job.link, job.settings, sum_rounding(job.head)
+        if self.keeps_outputs:
+            promises.append(KeepOutputs(allowed_rounding(job.head)))
+        if self.keeps_labels:
+            assert isinstance(link, DecisionLink)
+            lead = settings.margin_or(KEPT_MARGIN) * margin
+            promises.append(KeepLabels(link, lead, rounding))
+        if settings.max_drift is not None:
+            kind = MaxLogDrift if isinstance(link, Log) else MaxDrift
+            promises.append(kind(settings.max_drift, rounding))
+        return tuple(promises)
+
+
+def linear_constraints(
+    promises: tuple[Constraint, ...], scores: HostArray, backend: Backend
+) -> tuple[LinearConstraint, ...]:
+    """Return what a solver needs to keep the promises on rows with these scores."""
+    each = (promise.on_rows(scores, backend) for promise in promises)
+    return tuple(constraint for constraint in each if constraint is not None)
 
 
 def choose_guarantee(
-    head: Head,
-    rows: HeadRows,
-    settings: Settings,
-    units: Units | None,
-    backend: Backend,
+    head: WeightsHead, settings: Settings, units: Units | None, backend: Backend
 ) -> Guarantee:
-    """Resolve ``rank``, ``preserve`` and ``max_drift`` on these protected rows."""
-    rank, preserve = settings.rank, settings.preserve
-    nothing = empty_subspace(head.weights.shape[1], backend)
-    if head.held is not None:
-        return Guarantee(
-            replace(nothing, exact=head.held.exact), preserve == "labels", None
-        )
-    if rank is None and (preserve == "labels" or settings.max_drift is not None):
-        return Guarantee(nothing, preserve != "outputs", units)
+    """Resolve ``rank``, ``preserve`` and ``max_drift`` on the protected rows."""
+    rows, rank, preserve = head.protected, settings.rank, settings.preserve
+    if head.keeps_outputs is not None:
+        return Guarantee(head.keeps_outputs, preserve == "labels")
+    labels = Guarantee(False, preserve != "outputs", None, units)
+    if not settings.holds_directions:
+        return labels
 
     undecided, (n_rows, width) = preserve == "auto" and rank is None, rows.matrix.shape
     if undecided:
-        spectrum = (
-            _full_spectrum(head, rows.matrix, backend) if n_rows > width else None
-        )
-        if spectrum is not None:
-            spectrum *= (rows.all_features.shape[0] / n_rows) ** 0.5
-            return Guarantee(nothing, True, units, spectrum)
+        if n_rows > width and (values := _full_spectrum(head, backend)) is not None:
+            return replace(labels, spectrum=values * (rows.n_rows / n_rows) ** 0.5)
         low, high = column_range(rows.matrix)
         n_varying = np.count_nonzero(low < high)
-        undecided = rows.stored is not None or (
+        undecided = rows.is_sample or (
             n_rows >= n_varying and group_rows(rows.matrix).max() + 1 >= n_varying
         )
         if undecided and sparse.issparse(rows.matrix) and width > MAX_SPARSE_COLUMNS:
-            return Guarantee(nothing, True, units)
+            return labels
 
     # Weights decide which directions lead, but not what all of them span.
-    subspace = rows.subspace or _summarise(rows, backend, weighted=rank is not None)
+    subspace = rows.subspace(backend, weighted=rank is not None)
     held = subspace._directions(backend, head.has_intercept).leading(rank)
     spectrum, summary = held.spectrum.copy(), subspace._summary
     if units is not None and held.exact:
@@ -85,23 +103,17 @@ def choose_guarantee(
     elif units is not None:
         held = held.in_units(units, backend)
     if undecided and not _new_rows_leave(head, held, low, high, units, backend):
-        return Guarantee(nothing, True, units, spectrum)
+        return replace(labels, spectrum=spectrum)
     keeps_labels = preserve == "labels" or (preserve == "auto" and not held.exact)
-    return Guarantee(held, keeps_labels, units, spectrum, summary)
+    return Guarantee(held.exact, keeps_labels, held, units, spectrum, summary)
 
 
-def _summarise(rows: HeadRows, backend: Backend, *, weighted: bool) -> FeatureSubspace:
-    if rows.stored is not None and is_dask_array(rows.stored.matrix):
-        return FeatureSubspace.from_array(rows.stored.matrix, device=rows.stored.device)
-    weights = (rows.stored or rows.sample).weights if weighted else None
-    return FeatureSubspace(summarise(rows.all_features, weights, backend))
-
-
-def _full_spectrum(head: Head, matrix: Any, backend: Backend) -> HostArray | None:
+def _full_spectrum(head: WeightsHead, backend: Backend) -> HostArray | None:
     """Return the singular values, if one product shows that no null space is left.
 
     Columns of zeros do not count.
     """
+    matrix = head.protected.matrix
     if sparse.issparse(matrix) and matrix.shape[1] > MAX_SPARSE_COLUMNS:
         return None
     features = Features.of(matrix, backend, intercept=head.has_intercept)
@@ -122,7 +134,7 @@ def _full_spectrum(head: Head, matrix: Any, backend: Backend) -> HostArray | Non
 
 
 def _new_rows_leave(
-    head: Head,
+    head: WeightsHead,
     held: Subspace,
     low: HostArray,
     high: HostArray,

@@ -9,13 +9,13 @@ from skboost._llboost.arrays.backend import Backend
 from skboost._llboost.arrays.rows import count_entries
 from skboost._llboost.data.settings import Settings
 from skboost._llboost.fit.coordinates import SMALL_SPARSE_SIDE
-from skboost._llboost.heads.base import Head
+from skboost._llboost.heads.base import WeightsHead
 from skboost._llboost.subspace.sources import check_subspace_fits, subspace_entries
 
 
 @dataclass(frozen=True)
-class Job:
-    """The sizes of one boost.
+class Cost:
+    """The sizes of one fit.
 
     ``n_entries`` counts the stored entries of the protected rows. ``n_constrained`` of
     those rows stay in the solver, and ``n_held`` directions are known to leave it.
@@ -32,10 +32,11 @@ class Job:
     n_outputs: int
     is_sparse: bool
     is_classifier: bool
+    is_convex: bool
     settings: Settings
 
     @classmethod
-    def foresee(cls, head: Head, settings: Settings) -> Self:
+    def foresee(cls, head: WeightsHead, settings: Settings, *, convex: bool) -> Self:
         """Size a job up from shapes alone, taking the rows to be of full rank."""
         matrix, rank, preserve = head.protected.matrix, settings.rank, settings.preserve
         n_protected, width = matrix.shape
@@ -43,22 +44,23 @@ class Job:
         free = free or (
             preserve == "auto" and (rank is not None or n_protected > width)
         )
-        priced = settings.solver == "convex" and rank is not None
+        priced = convex and rank is not None
         is_classifier = head.classes is not None
-        row_by_row = free or (priced and is_classifier and not head.protected.subspace)
+        row_by_row = free or (priced and is_classifier and head.protected.has_rows)
         return cls(
             n_protected=n_protected,
             n_entries=count_entries(matrix),
             n_constrained=n_protected * row_by_row,
-            n_stored=head.protected.all_features.shape[0],
+            n_stored=head.protected.n_rows,
             n_new=head.new.matrix.shape[0],
             n_features=width,
             n_held=n_protected * (not free)
             if rank is None
             else min(int(rank), n_protected),
-            n_outputs=len(head.weights),
+            n_outputs=head.n_outputs,
             is_sparse=sparse.issparse(matrix),
             is_classifier=is_classifier,
+            is_convex=convex,
             settings=settings,
         )
 
@@ -68,8 +70,7 @@ class Job:
         if self.is_sparse:
             return 0.0
         n, n_old, width = self.n_new, self.n_stored, self.n_features
-        random = self.settings.solver == "random"
-        n_products = self.settings.n_candidates / 10 if random else 1000
+        n_products = 1000 if self.is_convex else self.settings.n_candidates / 10
         search = n_products * self.n_outputs * n * min(n, width)
         return 2.0 * (n_old * width * min(n_old, width) + search)
 
@@ -77,14 +78,16 @@ class Job:
     def n_bytes(self) -> int:
         """The peak of memory beyond the input, from counts of float64 arrays."""
         width, k, n_old = self.n_features, self.n_outputs, self.n_constrained
-        convex, n = self.settings.solver == "convex", self.n_new + n_old
+        convex, n = self.is_convex, self.n_new + n_old
         size = min(n, max(0, width - self.n_held))
         # The convex solver leaves many protected rows as they are.
         n_formed = self.n_new if convex and n > width else n
         squares = 5 * size**2 + (0 if self.is_sparse else n_formed * width)
         if self._stays_sparse:
             size, n_formed, squares = min(width, self.n_entries), 0, 4 * self.n_entries
-        folds = 4 if self.settings.chooses_gamma and self.is_classifier else 1
+        folds = (
+            4 if convex and self.settings.gamma == "auto" and self.is_classifier else 1
+        )
         search = (
             n_formed * size * 2
             + k * (2 * self.n_new + (5 if self.is_classifier else 0) * n_old)
@@ -107,16 +110,16 @@ class Job:
             )
         else:
             remedy = (
-                f"Memory grows with the {self.n_new:,} validation rows, times "
+                f"Memory grows with the {self.n_new:,} new rows, times "
                 f"{self.n_features:,} features and {self.n_outputs:,} output(s). Use "
-                "fewer validation rows or features."
+                "fewer new rows or features."
             )
         backend.require_memory("This fit", self.n_bytes, remedy)
 
     @property
     def _stays_sparse(self) -> bool:
         side = min(self.n_new + self.n_constrained, self.n_features)
-        iterative = self.is_classifier and self.settings.solver == "convex"
+        iterative = self.is_classifier and self.is_convex
         free = self.n_constrained > 0 and self.settings.rank is None
         return self.is_sparse and iterative and free and side > SMALL_SPARSE_SIDE
 

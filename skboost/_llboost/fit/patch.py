@@ -1,152 +1,61 @@
-"""One boost of a fitted head, from top to bottom."""
+"""The loop: solve, verify on the real model, add the rows that broke, and repeat."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
-import numpy as np
+from skboost._llboost.constraints.outputs import KeepOutputs
+from skboost._llboost.fit.solve import Patch, Solver
+from skboost._llboost.fit.verify import unchanged, verify
 
-from skboost._llboost.arrays.backend import Backend
-from skboost._llboost.arrays.devices import choose_device, open_backend
-from skboost._llboost.arrays.units import choose_units
-from skboost._llboost.data.settings import Settings
-from skboost._llboost.data.targets import Classification, Regression
-from skboost._llboost.fit.guarantee import Guarantee, choose_guarantee
-from skboost._llboost.fit.memory import Job
-from skboost._llboost.fit.problem import Posed, pose
-from skboost._llboost.fit.scoring import DistinctRows, Scorer
-from skboost._llboost.fit.solve import Found, search, starting_gamma
-from skboost._llboost.fit.steps import Steps
-from skboost._llboost.fit.verify import Checked, check_step
-from skboost._llboost.heads.base import Head
-from skboost._llboost.links.base import Link
+# The shares of a step that are tried. The first few only round it another way.
+LENGTHS = (1 - 1e-6, 1 - 1e-5, 1 - 1e-4, 0.999, 0.99, 0.9, 0.7, 0.5, 0.25, 0.1, 0.01)
 
 
-@dataclass(frozen=True)
-class Outcome:
-    """What a boost did. Unless ``status`` is "boosted", it says why the head stays."""
-
-    status: str
-    checked: Checked
-    found: Found
-    guarantee: Guarantee
-    link: Link
-    device: str
-    baseline_score: float
-    best_score: float
+def find_patch(solver: Solver) -> Patch:
+    """Return a better model that keeps every promise, or else a copy of the user's."""
+    patch = _learn(solver)
+    if solver.job.fix is not None:
+        patch = solver.fix(patch)
+    return keep_promises(solver, patch)
 
 
-def boost(head: Head, settings: Settings) -> Outcome:
-    """Search for a better head that keeps the promises to the protected rows."""
-    job = Job.foresee(head, settings)
-    device = choose_device(settings.device, settings.data_gpu, job.flops)
-    with open_backend(device, settings.seed) as backend:
-        job.check_fits(backend)
-        return _boost_on(head, settings, backend)
+def keep_promises(solver: Solver, patch: Patch) -> Patch:
+    """Build the user's model, and change the step until that keeps every promise.
 
-
-def _boost_on(head: Head, settings: Settings, backend: Backend) -> Outcome:
-    # Rows are picked for must_fix because they are wrong, so they are no evidence.
-    fair = ~head.new.sample.marks("must_fix")
-    new = DistinctRows.of(head, head.new.where(fair) if fair.any() else head.new)
-    link = head.link(new.scores, new.y, new.weights)
-    _check_solver_serves(head, link, settings)
-    new, scorer, judge = _scorers(head, new, link, settings, backend)
-
-    guarantee = _guarantee(head, new, settings, backend)
-    posed = pose(head, new, link, guarantee, settings, backend)
-    if (
-        posed.coordinates.size == 0
-        and settings.preserve == "auto"
-        and settings.rank is None
-    ):
-        guarantee = guarantee.labels_instead(head, backend)
-        posed = pose(head, new, link, guarantee, settings, backend)
-
-    status, found = _learn(head, posed, scorer, judge, settings, bool(fair.any()))
-    steps = Steps(head, posed, guarantee, settings, found)
-    if fair.any() and not fair.all():
-        whole = DistinctRows.of(head, head.new)
-        scorer = _scorers(head, whole, link, settings, backend)[1]
-
-    first = steps.found.perturbation
-    checked = check_step(head, posed, guarantee, first, judge, steps.mend)
-    # What is left on a GPU could not be given back.
-    step, found = checked.perturbation, replace(steps.found, point=None, constrain=None)
-    if step is not None:
-        status = "boosted"
-    elif first is not None:
-        status = "rounding" if checked.rejected else "no_gain"
-    scores = (
-        scorer.baseline,
-        scorer.baseline if step is None else scorer.of_model(step),
-    )
-    return Outcome(status, checked, found, guarantee, link, backend.name, *scores)
-
-
-def _scorers(
-    head: Head, new: DistinctRows, link: Link, settings: Settings, backend: Backend
-) -> tuple[DistinctRows, Scorer, Scorer]:
-    """Return the rows under any class weights, the scorer to report, and the judge.
-
-    Unless the user gives a scorer, a head with an objective of its own is judged by it.
+    On the rows that it has seen, a solver keeps them in exact sums. Shortening its step
+    is for ties, for rounding in the model's own precision, and for what the head hid.
     """
-    usual = (Regression if head.classes is None else Classification).scoring
-    scoring = usual if settings.scoring is None else settings.scoring
-    judge = scorer = Scorer(head, new, link, scoring, backend)
-    weighted = new.reweighted(head.class_weights(new.y, new.weights))
-    if settings.scoring is None and (link.scoring != usual or weighted is not new):
-        judge = Scorer(head, weighted, link, link.scoring, backend)
-    return weighted, scorer, judge
+    job, lengths, step, rejected = solver.job, iter(LENGTHS), patch.step, None
+    while step is not None:
+        model = job.head.patched(step)
+        findings = verify(solver, model, step)
+        if not findings.broken:
+            return replace(patch, step=step, model=model, findings=findings)
+        if rejected is None and (again := solver.add(patch, findings)):
+            patch, step = again, again.step
+        else:
+            rejected, length = findings, next(lengths, None)
+            if length is None or {KeepOutputs, type(job.fix)} & set(findings.broken):
+                break  # a shorter step would not help
+            assert patch.step is not None
+            step = length * patch.step
+        if job.fix is None and not job.judge.gains(step):
+            break
+    reason = "rounding" if rejected else patch.reason
+    return unchanged(solver, replace(patch, reason=reason, rejected=rejected))
 
 
-def _check_solver_serves(head: Head, link: Link, settings: Settings) -> None:
-    if (
-        settings.solver == "random"
-        and head.classes is not None
-        and link.scoring is None
-    ):
-        raise ValueError(
-            "The random solver does not support a threshold, or several labels a row. "
-            'Use solver="convex".'
-        )
-
-
-def _guarantee(
-    head: Head, new: DistinctRows, settings: Settings, backend: Backend
-) -> Guarantee:
-    units, protected = None, head.protected
-    # A given gamma is a norm in the head's own units.
-    if settings.chooses_gamma and head.held is None:
-        rows, weights = new.given.matrix[new.rows], protected.sample.row_weights
-        units = choose_units(rows, protected.matrix, weights, head.has_intercept)
-    return choose_guarantee(head, protected, settings, units, backend)
-
-
-def _learn(
-    head: Head,
-    posed: Posed,
-    scorer: Scorer,
-    judge: Scorer,
-    settings: Settings,
-    has_evidence: bool,
-) -> tuple[str, Found]:
+def _learn(solver: Solver) -> Patch:
     """Search on the new rows, and keep the step only if the judge likes it better."""
-    gamma = starting_gamma(head, settings.gamma)
-    nothing = Found(0.0, [(0.0, scorer.baseline)])
-    if posed.coordinates.size == 0:
-        return "no_direction", nothing
-    if gamma == 0:
-        return "zero_gamma", nothing
-    if math.isnan(scorer.baseline) or not has_evidence:
-        return "no_gain", nothing
-    found = search(
-        posed, judge if settings.solver == "random" else scorer, gamma, settings
-    )
-    if (step := found.perturbation) is None:
-        weak = found.evidence is not None and found.evidence.loss > 0
-        return "weak_evidence" if weak else "no_gain", found
-    if (norm := np.linalg.norm(step)) > found.gamma:  # by rounding
-        step = step * (found.gamma / norm)
-    if not judge.beats_head(judge.of_model(step)):
-        return "no_gain", replace(found, perturbation=None, point=None)
-    return "boosted", replace(found, perturbation=step)
+    job = solver.job
+    nothing = Patch(trials=[(0.0, job.scorer.baseline)])
+    if not solver.has_room:
+        return replace(nothing, reason="no_direction")
+    if job.gamma == 0:
+        return replace(nothing, reason="zero_gamma")
+    if math.isnan(job.scorer.baseline) or not job.has_evidence:
+        return nothing
+    patch = solver.learn()
+    if patch.step is None and patch.evidence is not None and patch.evidence.loss > 0:
+        return replace(patch, reason="weak_evidence")
+    return patch if job.judge.gains(patch.step) else replace(patch, step=None)

@@ -9,8 +9,11 @@ from sklearn import config_context
 from sklearn.metrics import get_scorer
 
 from skboost._llboost.arrays.backend import Array, Backend, HostArray
-from skboost._llboost.data.groups import merge_copies
-from skboost._llboost.heads.base import Head, HeadRows
+from skboost._llboost.arrays.rows import Rows
+from skboost._llboost.arrays.units import Units
+from skboost._llboost.data.groups import join_groups, merge_copies
+from skboost._llboost.data.near_copies import N_COMPARED, find_near_copies
+from skboost._llboost.heads.base import Head, HeadRows, Step
 from skboost._llboost.heads.linear.models import LinearClassifier
 from skboost._llboost.links.base import Link
 from skboost._llboost.solvers import metrics
@@ -52,6 +55,35 @@ class DistinctRows:
         given = replace(self.given, sample=replace(self.given.sample, weights=weights))
         return replace(self, given=given, weights=self.weights * factors)
 
+    def groups(
+        self,
+        head: Head,
+        backend: Backend,
+        intercept: bool = False,
+        units: Units | None = None,
+    ) -> HostArray:
+        """Group the rows: copies, and the user's groups or else near copies."""
+        if (given := self.given.sample.groups) is not None:
+            order = np.argsort(self.places, kind="stable")
+            joined = join_groups(self.copies[self.places[order]], given[order])
+            return joined[np.unique(self.places[order], return_index=True)[1]]
+        targets = np.unique(self.y, axis=0, return_inverse=True)[1].ravel()
+        old = head.protected.matrix
+        rows, others = (
+            Rows(matrix, backend, intercept, units=units)
+            for matrix in (
+                self.given.matrix[self.rows],
+                old[:: -(-old.shape[0] // N_COMPARED)],
+            )
+        )
+        near = find_near_copies(
+            rows,
+            targets,
+            classes=head.classes is not None,
+            others=others if head.protected.has_rows else None,
+        )
+        return join_groups(self.copies, near)
+
 
 class Scorer:
     """Scores a head and its perturbations.
@@ -63,7 +95,7 @@ class Scorer:
     def __init__(
         self, head: Head, new: DistinctRows, link: Link, scoring: Any, backend: Backend
     ) -> None:
-        self.head, self.new, self.backend = head, new, backend
+        self.head, self.new, self.scoring, self.backend = head, new, scoring, backend
         self._scorer, self._identity = get_scorer(scoring), head.identity()
         self.metric: metrics.Metric | None = None
         if scoring is None:
@@ -73,13 +105,13 @@ class Scorer:
             self.metric = self._batched(scoring, link)
         self.baseline = self.of_model(None)
 
-    def of_model(self, perturbation: HostArray | None) -> float:
+    def of_model(self, step: Step | None) -> float:
         """Score the real model, in its own precision."""
         if self.metric is None:
-            return self._call(self.head.scored(perturbation), self.new.given.X)
+            return self._call(self.head.scored(step), self.new.given.X)
         scores = self.new.scores
-        if perturbation is not None:
-            scores = self.head.scores(self.new.given, perturbation)[:, self.new.rows]
+        if step is not None:
+            scores = self.head.scores(self.new.given, step)[:, self.new.rows]
         return self.of_scores(self.backend.asarray(scores))
 
     def of_perturbation(self, perturbation: HostArray) -> float:
@@ -95,10 +127,12 @@ class Scorer:
         rows = np.ascontiguousarray(self.backend.to_host(scores).T[self.new.places])
         return self._call(self._identity, rows)
 
-    def beats_head(self, score: float) -> bool:
-        """Tell whether a score is better than the head's, by more than rounding."""
-        tied = math.isclose(score, self.baseline, rel_tol=1e-12)
-        return score > self.baseline and not tied
+    def gains(self, step: Step | None) -> bool:
+        """Tell whether a step scores better than the head, by more than rounding."""
+        if step is None:
+            return False
+        score, old = self.of_model(step), self.baseline
+        return score > old and not math.isclose(score, old, rel_tol=1e-12)
 
     def _batched(self, name: Any, link: Link) -> metrics.Metric | None:
         new, classes = self.new, self.head.classes

@@ -1,148 +1,96 @@
-"""Running a solver on a posed problem, and keeping the table of what it tried."""
+"""What the loop asks of a solver, and the one result that passes between them."""
 
-import math
-from collections.abc import Callable
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any, ClassVar
 
-import numpy as np
-from sklearn.exceptions import ConvergenceWarning
-from tqdm.auto import tqdm
-
-from skboost._llboost.arrays.backend import Array, HostArray
+from skboost._llboost.arrays.backend import Backend, cpu_backend
+from skboost._llboost.constraints.base import Constraint
+from skboost._llboost.constraints.findings import Findings
 from skboost._llboost.data.settings import Settings
-from skboost._llboost.fit.problem import Posed
-from skboost._llboost.fit.scoring import Scorer
-from skboost._llboost.heads.base import Head
-from skboost._llboost.solvers.convex.minimiser import Step
+from skboost._llboost.fit.guarantee import Guarantee
+from skboost._llboost.fit.job import Job
+from skboost._llboost.heads.base import Head, Step
 from skboost._llboost.solvers.convex.selection import Evidence
-from skboost._llboost.solvers.convex.solver import solve_convex
-from skboost._llboost.solvers.problem import FixedRows
-from skboost._llboost.solvers.random.search import solve_random
-from skboost._llboost.solvers.random.setup import Search
-from skboost._warnings import warn
-
-TABLE_COLUMNS = ("gamma", "validation_score", "out_of_fold_score", "out_of_fold_loss")
-# With more, scoring every step for the table would take a quarter of the search.
-MAX_SCORES = 2**24
 
 
 @dataclass(frozen=True)
-class Found:
-    """A solver's perturbation, if it has one, and a row for each gamma that it tried.
+class Patch:
+    """A step, or None for the model as it was, and all that is known of it so far.
 
-    ``point`` is the same in the convex solver's coordinates, and ``constrain`` moves it
-    to keep the constraints of more rows.
+    Attributes
+    ----------
+    reason : str
+        Why there is no step, if there is none.
+    gamma : float
+        The limit on the step's norm that was given or chosen.
+    trials : sequence of tuple
+        The rows of ``search_results_``, which may stop short.
+    evidence : Evidence or None
+        What held-out new rows said, if they were asked.
+    model, findings : estimator and Findings
+        The model that the user gets and what it does, once it has been verified.
+    rejected : Findings or None
+        What a step did that had to be given up.
     """
 
-    gamma: float
-    rows: list[tuple[float, ...]]
-    perturbation: HostArray | None = None
-    point: Array | None = None
+    step: Step | None = None
+    reason: str = "no_gain"
+    gamma: float = 0.0
+    trials: Sequence[tuple[float, ...]] = ()
     n_iter: int = 0
     evidence: Evidence | None = None
-    constrain: Callable[[FixedRows], Array] | None = None
+    model: Any = None
+    findings: Findings = Findings(0.0, 0, {})  # noqa: RUF009
+    rejected: Findings | None = None
 
     @property
-    def table(self) -> dict[str, HostArray]:
-        """The rows as columns; what a solver does not measure is NaN."""
-        padded = [
-            row + (math.nan,) * (len(TABLE_COLUMNS) - len(row)) for row in self.rows
-        ]
-        return dict(zip(TABLE_COLUMNS, np.array(padded).T.copy(), strict=True))
+    def status(self) -> str:
+        """The estimator's ``status_``."""
+        return self.reason if self.step is None else "boosted"
 
 
-def starting_gamma(head: Head, gamma: float | str) -> float:
-    """Return the radius that ``gamma`` stands for, or that "auto" starts from."""
-    if not isinstance(gamma, str):
-        return float(gamma)
-    if gamma == "auto" and head.scale == 0:
-        return 1 / math.sqrt(head.weights.shape[1])
-    return head.scale
+class Solver(ABC):
+    """A way to search for a step. The loop calls its methods in the order below.
 
+    Attributes
+    ----------
+    guarantee, promises : Guarantee and tuple of Constraint
+        What it has settled on for the protected rows, and what verifies that.
+    has_room : bool
+        Whether any step could move a new row.
+    """
 
-def search(posed: Posed, scorer: Scorer, gamma: float, settings: Settings) -> Found:
-    """Run the solver within ``gamma``, or from there if it is to be chosen."""
-    random = settings.solver == "random"
-    with tqdm(
-        desc="LLBoost",
-        total=settings.n_candidates if random and settings.gamma != "auto" else None,
-        unit=" candidates" if random else " gammas",
-        disable=not settings.verbose,
-    ) as bar:
-        if random:
-            return _search_at_random(posed, scorer, gamma, settings, bar.update)
-        radius = None if settings.chooses_gamma else gamma
-        return _search_convex(posed, scorer, radius, bar.update)
+    #: The options that it does not serve, each with its error's text.
+    refuses: ClassVar[dict[str, str]] = {}
+    #: Whether it can keep promises to rows that it sees only once they break them.
+    reads_in_passes: ClassVar[bool] = False
+    #: What a user could give instead, where it finds no gain.
+    ways_to_gain: ClassVar[tuple[str, ...]] = ()
 
+    guarantee: Guarantee
+    promises: tuple[Constraint, ...]
+    has_room = True
 
-def _search_at_random(
-    posed: Posed,
-    scorer: Scorer,
-    gamma: float,
-    settings: Settings,
-    progress: Callable[[int], object],
-) -> Found:
-    assert posed.coordinates.space is not None
-    setup = Search(posed.problem, posed.coordinates.space, scorer, progress)
-    adapt = settings.gamma == "auto"
-    winner = solve_random(setup, gamma, settings.n_candidates, adapt=adapt)
-    rows: list[tuple[float, ...]] = list(zip(winner.gammas, winner.scores, strict=True))
-    perturbation = setup.backend.fetch(winner.perturbation)
-    return Found(winner.gamma, rows, perturbation, n_iter=len(rows))
+    def __init__(self, job: Job) -> None:
+        self.job = job
 
+    @classmethod
+    @contextmanager
+    def backend(cls, head: Head, settings: Settings) -> Iterator[Backend]:
+        """Open the device to compute on, unless the fit is too large for it."""
+        yield cpu_backend(settings.seed)
 
-def _search_convex(
-    posed: Posed, scorer: Scorer, gamma: float | None, progress: Callable[[int], object]
-) -> Found:
-    new, backend, lift = (
-        posed.problem.new,
-        posed.problem.backend,
-        posed.coordinates.lift,
-    )
-    rows: list[tuple[float, ...]] = []
+    @abstractmethod
+    def learn(self) -> Patch:
+        """Return the best step for the new rows that keeps the promises, if any."""
 
-    def score_of(point: Array) -> float:
-        if scorer.metric is None:
-            return scorer.of_perturbation(lift(point))
-        return scorer.of_scores(new.features.times(point) + backend.asarray(new.scores))
+    def fix(self, patch: Patch) -> Patch:
+        """Move on until the job's fixed rows are right, or raise ``ConflictError``."""
+        raise NotImplementedError
 
-    def record(step: Step, loss: float) -> None:
-        progress(1)
-        point = step.coordinates
-        same = backend.to_host(point) if posed.coordinates.keeps_norm else lift(point)
-        norm = float(np.linalg.norm(same))
-        skip = norm > 0 and new.scores.size > MAX_SCORES
-        described = norm, math.nan if skip else score_of(point)
-        whole = step.held_out.shape == new.scores.shape
-        rows.append(
-            (*described, scorer.of_scores(step.held_out) if whole else math.nan, loss)
-        )
-
-    solution = solve_convex(posed.problem, gamma, record)
-    if not solution.converged:
-        warn(
-            f"The convex solver stopped after {solution.n_steps} steps, short of the "
-            "optimum. The guarantee holds, but the gain may be less than it could be. "
-            "Give a smaller gamma, or put the features on equal scales.",
-            ConvergenceWarning,
-        )
-    point, choice = solution.coordinates, solution.choice
-    evidence = None if choice is None else choice.evidence
-    if point is None:
-        return Found(0.0, rows, n_iter=solution.n_steps, evidence=evidence)
-    perturbation = lift(point)
-    norm, score = float(np.linalg.norm(perturbation)), score_of(point)
-    progress(1)
-    if choice is None:
-        rows.append((gamma or 0.0, score))
-    else:
-        rows[choice.index] = (norm, score, *rows[choice.index][2:])
-    return Found(
-        gamma or norm,
-        rows,
-        perturbation,
-        point,
-        solution.n_steps,
-        evidence,
-        solution.constrain,
-    )
+    def add(self, patch: Patch, findings: Findings) -> Patch | None:
+        """Solve again with the rows that broke a promise; None if that cannot help."""
+        return None

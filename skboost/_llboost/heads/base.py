@@ -1,50 +1,33 @@
-"""A fitted model as old scores and features, and the way back to a model."""
+"""A fitted model as old scores and rows, and the way back to a model."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Any, ClassVar, Self, TypeAlias
 
 from sklearn.metrics import pairwise_distances_argmin
 
-from skboost._llboost.arrays.backend import HostArray
-from skboost._llboost.arrays.stored import Stored
-from skboost._llboost.constraints.base import Outputs
+from skboost._llboost.arrays.backend import Backend, HostArray
+from skboost._llboost.constraints.base import Constraint, Outputs
+from skboost._llboost.constraints.findings import Findings, check_outputs
 from skboost._llboost.data.samples import Sample, take_rows
+from skboost._llboost.data.settings import Settings
 from skboost._llboost.data.targets import encode
 from skboost._llboost.feature_subspace import FeatureSubspace
-from skboost._llboost.heads.linear.blocks import HeadPair
 from skboost._llboost.links.base import Link
+from skboost._llboost.subspace.sources import summarise
+
+# A change of the scores, in the head's own form. It allows 0.5 * step and step + step.
+Step: TypeAlias = Any
 
 
 @dataclass(frozen=True)
 class HeadRows:
-    """Some rows as the user gave them, as a scorer takes them, and as features.
-
-    A ``matrix`` in a file is unchecked, and of any type, until it is read. Where only
-    a ``subspace`` is known, the rows are those that stand for the real ones in it.
-    Where they are too many to hold, the rows are a sample of the ``stored`` ones.
-    """
+    """Some rows as the user gave them, as a scorer takes them, and as features."""
 
     sample: Sample
     X: Any
     matrix: Any
-    subspace: FeatureSubspace | None = None
-    stored: Stored | None = None
-
-    @property
-    def all_features(self) -> Any:
-        """The matrix of all the rows, of which ``matrix`` may be a sample."""
-        return self.matrix if self.stored is None else self.stored.matrix
-
-    def with_matrix(self, matrix: Any) -> Self:
-        """Return other rows of which only the features are needed."""
-        return type(self)(Sample(matrix), matrix, matrix)
-
-    def places(self, rows: HostArray) -> HostArray:
-        """Return where these of all the rows stood in the user's input."""
-        positions = (self.stored or self.sample).positions
-        return rows if positions is None else positions[rows]
 
     def where(self, mask: HostArray) -> Self:
         """Return the rows that ``mask`` marks."""
@@ -55,25 +38,67 @@ class HeadRows:
         return replace(self, sample=self.sample.where(mask), X=X, matrix=matrix)
 
 
-@dataclass(frozen=True)
-class Held:
-    """How many protected directions the features avoid, and whether that is all."""
+class ProtectedRows(HeadRows):
+    """The protected rows, all at hand. In subclasses ``matrix`` stands for others."""
 
-    size: int
-    exact: bool
+    #: Whether the real rows can be read, and so counted, named and constrained.
+    has_rows: ClassVar[bool] = True
+
+    @property
+    def n_rows(self) -> int:
+        """The number of rows that a solver may have to keep promises to."""
+        return self.matrix.shape[0]
+
+    @property
+    def is_sample(self) -> bool:
+        """Whether there are more of those than ``matrix`` has."""
+        return self.n_rows > self.matrix.shape[0]
+
+    def places(self, rows: HostArray) -> HostArray:
+        """Return where these of all the rows stood in the user's input."""
+        return self.sample.places(rows)
+
+    def fetch(self, rows: HostArray) -> Any:
+        """Return the features of these of all the rows."""
+        return self.matrix[rows]
+
+    def nearest(self, matrix: Any) -> HostArray:
+        """Return the index of the row that is nearest to each of these."""
+        return pairwise_distances_argmin(matrix, self.matrix)
+
+    def subspace(self, backend: Backend, *, weighted: bool) -> FeatureSubspace:
+        """Summarise all the rows."""
+        weights = self.sample.weights if weighted else None
+        return FeatureSubspace(summarise(self.matrix, weights, backend))
+
+    def stand_ins(self, link: Link, backend: Backend) -> tuple[Any, HostArray]:
+        """Return weighted rows whose drift costs what that of all the rows does."""
+        return self.matrix, self.sample.row_weights
+
+    def compare(
+        self,
+        head: "Head",
+        model: Any,
+        step: Step | None,
+        link: Link,
+        promises: Sequence[Constraint],
+        backend: Backend,
+    ) -> Findings:
+        """Check the promises to all the rows on ``model``, which has that step."""
+        return head.compare(model, self.sample.X, link, promises)
 
 
 class Head(ABC):
-    """The scores ``old(x) + perturbation @ [features(x), 1]`` of a user's model.
+    """The scores ``old(x) + step(x)`` of a user's model.
 
     Attributes
     ----------
     model : estimator
         The model as the user gave it, which is never changed.
-    protected, new : HeadRows
-    weights : ndarray of shape (n_outputs, n_features + has_intercept)
-        The weights that a perturbation is added to.
-    has_intercept : bool
+    protected : ProtectedRows
+    new : HeadRows
+    n_outputs : int
+        The number of scores a row.
     classes : ndarray or None
         None for a regressor.
     multilabel : bool
@@ -82,38 +107,52 @@ class Head(ABC):
         The relative rounding of the model's sums, and the size of their terms.
     scale : float
         What ``gamma="scale"`` stands for.
-    held : Held or None
-        None unless the head has chosen its features to suit the protected rows. Then
-        no direction needs holding, and no column has units.
     """
 
+    #: Whether rows reach the model as they are, with gaps and categories.
+    takes_raw_rows: ClassVar[bool] = False
+    #: Whether outputs can be kept however many the protected rows are.
+    always_has_room: ClassVar[bool] = False
+    #: The options that it does not serve, each with its error's text.
+    refuses: ClassVar[dict[str, str]] = {}
+
     model: Any
-    protected: HeadRows
+    protected: ProtectedRows
     new: HeadRows
-    weights: HostArray
-    has_intercept: bool
+    n_outputs: int
     classes: HostArray | None
     precision: float
     terms: float
     scale: float
-    held: Held | None = None
     multilabel = False
+
+    @classmethod
+    @abstractmethod
+    def of(cls, model: Any, protected: Any, new: Sample, settings: Settings) -> Self:
+        """Read a fitted model. ``protected`` is a Sample, or a FeatureSubspace."""
 
     def encode(self, y: HostArray) -> HostArray:
         """Return each target's index among the classes, or else a column an output."""
-        return encode(y, None if self.multilabel else self.classes, len(self.weights))
+        return encode(y, None if self.multilabel else self.classes, self.n_outputs)
 
     def nearest_protected(self, rows: HeadRows) -> HostArray:
         """Return the index of the protected row that is nearest to each of these."""
-        if self.protected.stored is not None:
-            return self.protected.stored.nearest(rows.matrix)
-        return pairwise_distances_argmin(rows.matrix, self.protected.matrix)
+        return self.protected.nearest(rows.matrix)
+
+    def compare(
+        self, model: Any, X: Any, link: Link, promises: Sequence[Constraint]
+    ) -> Findings:
+        """Run the user's model and a patched one on the user's rows."""
+        before, after = (self.outputs(each, X) for each in (self.model, model))
+        return check_outputs(zip(before, after, strict=True), link, promises)
 
     @abstractmethod
-    def scores(
-        self, rows: HeadRows, perturbation: HostArray | None = None
-    ) -> HostArray:
-        """Return the old or the perturbed scores, of shape (n_outputs, n_rows)."""
+    def read(self, sample: Sample) -> HeadRows:
+        """Return more of the user's rows in the form that ``scores`` takes."""
+
+    @abstractmethod
+    def scores(self, rows: HeadRows, step: Step | None = None) -> HostArray:
+        """Return the old or the patched scores, of shape (n_outputs, n_rows)."""
 
     @abstractmethod
     def link(self, scores: HostArray, y: HostArray, weights: HostArray) -> Link:
@@ -124,25 +163,35 @@ class Head(ABC):
         """Return the factor that the model's own weighting gives each new row."""
 
     @abstractmethod
-    def scored(self, perturbation: HostArray | None) -> Any:
+    def scored(self, step: Step | None) -> Any:
         """Return a model that takes ``HeadRows.X``. It may share state with the old."""
 
     @abstractmethod
-    def boosted(self, perturbation: HostArray | None) -> Any:
+    def patched(self, step: Step | None) -> Any:
         """Return the model that the user gets; None gives a copy of their own."""
 
     @abstractmethod
     def outputs(self, model: Any, X: Any) -> Iterator[Outputs]:
-        """Run the old or a boosted model on the user's rows, a block at a time."""
-
-    def paired_with(self, model: Any) -> HeadPair | None:
-        """Return the old and a boosted model, if they take the stored features."""
-        return None
+        """Run the old or a patched model on the user's rows, a block at a time."""
 
     @abstractmethod
     def identity(self) -> Any:
         """Return a model that predicts from scores as this one does, or None."""
 
     @abstractmethod
-    def attributes(self, perturbation: HostArray) -> dict[str, Any]:
-        """Return the fitted attributes that are particular to this kind of head."""
+    def attributes(self, step: Step | None) -> dict[str, Any]:
+        """Return ``perturbation_``, and what else is particular to this head."""
+
+
+class WeightsHead(Head):
+    """A head whose step is a matrix: ``step(x) = step @ [features(x), 1]``.
+
+    It is added to ``weights``, of shape (n_outputs, n_features + has_intercept).
+    """
+
+    weights: HostArray
+    has_intercept: bool
+    #: None, unless the features were chosen to suit the protected rows, so that no
+    #: direction needs holding and no column has units. Then, whether no step can move
+    #: those rows at all.
+    keeps_outputs: bool | None = None

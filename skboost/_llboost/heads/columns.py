@@ -6,24 +6,24 @@ A guarantee for such rows would say nothing about the user's real ones.
 from typing import Any
 
 import numpy as np
-from scipy import sparse
+from sklearn.utils.extmath import row_norms
 
-from skboost._llboost.arrays.backend import HostArray
-from skboost._llboost.arrays.rows import column_range
 from skboost._llboost.feature_subspace import FeatureSubspace
 from skboost._llboost.heads import wrappers
-from skboost._llboost.heads.base import Head, HeadRows
+from skboost._llboost.heads.base import HeadRows, ProtectedRows
 from skboost._llboost.heads.linear.models import LinearClassifier, LinearRegressor
 from skboost._llboost.heads.linear.networks import is_skorch
 from skboost._llboost.subspace.sources import column_names
+from skboost._warnings import warn
 
 OUTER_PIPELINE = (
     "A Pipeline around LLBoost transforms X, but never protect. Make the Pipeline the "
     "head, as in LLBoostClassifier(FrozenEstimator(pipeline), protect=rows), or "
     "transform protect yourself, and wrap the outer steps in FrozenEstimator."
 )
-MAX_ROWS = MAX_COLUMNS = 500  # that are compared
-MIN_ROWS = 10
+# Rows whose entries differ in size by more than this factor are on another scale.
+SCALE_FACTOR = 20
+MIN_ROWS, MAX_ROWS = 10, 500  # that are compared
 
 
 def names_of(X: Any) -> tuple[str, ...] | None:
@@ -55,85 +55,23 @@ def check_named_alike(model: Any, protect: Any, X: Any) -> None:
         )
 
 
-def check_scaled_alike(head: Head) -> None:
-    """Raise if the new rows look transformed, and the protected ones do not.
-
-    New rows may well come from another domain, so a difference alone is no sign.
-    """
-    if head.new.matrix.shape[0] < MIN_ROWS:
+def warn_of_other_scale(protected: ProtectedRows, new: HeadRows) -> None:
+    """Warn if the two sets' entries differ greatly in their root mean square."""
+    if new.matrix.shape[0] < MIN_ROWS:
         return
-    new, old = _sample(head.new), _sample(head.protected)
-    (new_mean, new_spread), (old_mean, old_spread) = _moments(*new), _moments(*old)
-    varying = (new_spread > 0) & (old_spread > 0)
-    if not varying.any() or old[1].sum() < 3:
-        return
-    ratios = old_spread[varying] / new_spread[varying]
-    shifts = np.abs(old_mean - new_mean)[varying] / new_spread[varying]
-    apart = (ratios > 2.5) | (ratios < 0.1) | (shifts > 5)
-    # No scaler leaves columns of these sizes. One suffices if it is far beyond them.
-    sizes = np.hypot(old_mean, old_spread)[varying]
-    raw = apart & ((sizes > 2.5) | (sizes < 0.1))
-    unscaled = raw.mean() > 0.5 or (apart & (sizes > 100)).any()
-    normalised = _has_unit_rows(new[0]) and not _has_unit_rows(old[0])
-    suspect = (unscaled and _looks_scaled(new[0], new_mean, new_spread)) or (
-        apart.mean() > 0.5 and (normalised or _explodes(head, new, old))
-    )
-    if suspect and not _raises_rank(new, old, np.flatnonzero(varying)[:MAX_COLUMNS]):
-        raise ValueError(
-            "protect is on another scale than X, as if it had missed a transformer. "
-            f"{OUTER_PIPELINE} If the rows are right as they are, pass them as "
-            "fit(X_old, y_old, X_val=X_new, y_val=y_new), which makes no such check."
+    # Only all of a summary's rows together stand for the real ones.
+    most = MAX_ROWS if protected.has_rows else protected.n_rows
+    old_size, new_size = _size(protected, most), _size(new, MAX_ROWS)
+    if 0 < SCALE_FACTOR * min(old_size, new_size) < max(old_size, new_size):
+        warn(
+            f"protect is on another scale than X: its entries are about {old_size:.2g} "
+            f"in size, and those of X {new_size:.2g}. If it has missed a transformer, "
+            f"the guarantee is for other rows than yours. {OUTER_PIPELINE}"
         )
 
 
-def _sample(rows: HeadRows) -> tuple[Any, HostArray]:
-    """Return some rows from all over, or all those of a summary, with weights."""
-    step = 1 if rows.subspace else -(-rows.matrix.shape[0] // MAX_ROWS)
-    matrix = rows.matrix[::step].astype(np.float64)
-    weights = rows.sample.row_weights if rows.subspace else np.ones(matrix.shape[0])
-    return sparse.csr_array(matrix) if sparse.issparse(matrix) else matrix, weights
-
-
-def _moments(matrix: Any, weights: HostArray) -> tuple[HostArray, HostArray]:
-    mean, squares = (weights @ part / weights.sum() for part in (matrix, matrix**2))
-    variance = squares - mean**2
-    return mean, np.sqrt(np.where(variance > 1e-14 * squares, variance, 0.0))
-
-
-def _looks_scaled(matrix: Any, mean: HostArray, spread: HostArray) -> bool:
-    """Tell whether most columns are near mean 0 and variance 1, or fill [0, 1]."""
-    low, high = column_range(matrix)
-    standard = (np.abs(mean) < 1) & (spread > 0.6) & (spread < 1.6)
-    filled = ((low > -0.2) & (high > 0.5) & (high < 1.5)) | (np.fmax(high, -low) == 1)
-    scaled = (standard | filled)[spread > 0]
-    return bool(scaled.mean() > 0.7 and np.hypot(mean, spread).max() < 30)
-
-
-def _has_unit_rows(matrix: Any) -> bool:
-    return np.allclose((matrix**2).sum(axis=1), 1, atol=1e-4)
-
-
-def _raises_rank(
-    new: tuple[Any, HostArray], old: tuple[Any, HostArray], columns: HostArray
-) -> bool:
-    """Tell whether the new rows fill far more directions, as no scaler makes them."""
-    ranks = []
-    for matrix, weights in (new, old):
-        rows = sparse.csr_array(matrix[:, columns]).toarray()
-        mean, spread = _moments(rows, weights)
-        ranks.append(np.linalg.matrix_rank((rows - mean) / spread, rtol=1e-5))
-    n_old = len(np.unique(rows, axis=0)) if np.all(weights == 1) else weights.sum()
-    return bool(min(ranks[0], n_old) > 2 * (ranks[1] + 1))
-
-
-def _explodes(head: Head, *samples: tuple[Any, HostArray]) -> bool:
-    """Tell whether protected rows get scores out of all proportion to the new rows'."""
-    sizes = []
-    for matrix, weights in samples:
-        width = matrix.shape[1]
-        scores = matrix @ head.weights[:, :width].T + head.weights[:, width:].sum(
-            axis=1
-        )
-        sizes.append(np.sqrt(weights @ scores**2 / weights.sum()).max())
-    usual = 10.0 if head.classes is not None else np.abs(head.new.sample.y).max()
-    return bool(sizes[1] > 30 * max(sizes[0], usual))
+def _size(rows: HeadRows, most: int) -> float:
+    some = slice(None, None, -(-rows.matrix.shape[0] // most))
+    squares = row_norms(rows.matrix[some].astype(np.float64), squared=True)
+    mean = np.average(squares, weights=rows.sample.row_weights[some] + 1e-300)
+    return float(np.sqrt(mean / rows.matrix.shape[1]))

@@ -24,7 +24,7 @@ from strict import open_strict
 from skboost import FeatureSubspace
 from skboost._llboost import feature_subspace
 from skboost._llboost.arrays import backend, devices, features
-from skboost._llboost.fit import coordinates, patch
+from skboost._llboost.fit import coordinates, problem
 from skboost._llboost.solvers.random import flips
 from skboost._llboost.subspace import directions, summary
 
@@ -94,7 +94,7 @@ def test_strict_device_matches_numpy(case, solver, monkeypatch):
     monkeypatch.setattr(directions, "DENSE_ENTRIES", 10)
     monkeypatch.setattr(features, "SINGLE_PRECISION_ENTRIES", 6000)
     expected = fit_case(*case, solver=solver, n_candidates=50)[0]
-    monkeypatch.setattr(patch, "open_backend", open_strict)
+    monkeypatch.setattr(problem, "open_backend", open_strict)
     model = fit_case(*case, solver=solver, n_candidates=50)[0]
     assert model.device_ == "device1"
     assert type(model.perturbation_) is np.ndarray
@@ -108,7 +108,7 @@ def test_strict_device_matches_numpy(case, solver, monkeypatch):
 def test_constraints_on_the_strict_device_match_numpy(kind, parameters, monkeypatch):
     monkeypatch.setattr(coordinates, "SMALL_SPARSE_SIDE", 10)
     expected = fit_constrained(kind, **parameters).perturbation_
-    monkeypatch.setattr(patch, "open_backend", open_strict)
+    monkeypatch.setattr(problem, "open_backend", open_strict)
     model = fit_constrained(kind, **parameters)
     assert model.device_ == "device1"
     assert_allclose(model.perturbation_, expected, rtol=1e-4, atol=1e-5)
@@ -153,7 +153,7 @@ def fit_summarised(kind, solver, monkeypatch, **parameters):
 @pytest.mark.parametrize("kind", ["regression", "multiclass"])
 def test_large_jobs_on_the_strict_device_match_numpy(kind, solver, monkeypatch):
     expected = fit_summarised(kind, solver, monkeypatch).perturbation_
-    monkeypatch.setattr(patch, "open_backend", open_strict)
+    monkeypatch.setattr(problem, "open_backend", open_strict)
     model = fit_summarised(kind, solver, monkeypatch)
     assert model.device_ == "device1"
     assert expected.any()

@@ -15,7 +15,7 @@ from skboost import FeatureSubspace, LLBoostClassifier, LLBoostRegressor, make_h
 from skboost._llboost import feature_subspace
 from skboost._llboost.arrays import backend, stored
 from skboost._llboost.constraints.findings import Findings
-from skboost._llboost.fit import patch, working_set
+from skboost._llboost.fit import problem, working_set
 from skboost._llboost.solvers.convex import folds, projection
 from skboost._llboost.subspace import sources
 from skboost.exceptions import ConflictError
@@ -30,7 +30,7 @@ def _small_blocks(monkeypatch):
 @pytest.fixture(params=["file", "dask", "device"])
 def store(request, tmp_path, monkeypatch):
     if request.param == "device":
-        monkeypatch.setattr(patch, "open_backend", open_strict)
+        monkeypatch.setattr(problem, "open_backend", open_strict)
     return {
         "file": lambda X: mapped(tmp_path, X),
         "dask": lambda X: da.from_array(X, chunks=(1100, 7)),
@@ -162,7 +162,7 @@ def traffic(monkeypatch):
         lambda data: {"up": 0 if isinstance(data, kind) else np.size(data)},
     )
     count(stored.Stored, "reduce", lambda _: {"passes": 1})
-    for module in (patch, feature_subspace):
+    for module in (problem, feature_subspace):
         monkeypatch.setattr(module, "open_backend", open_strict)
     return counts
 

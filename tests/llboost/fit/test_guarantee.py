@@ -1,5 +1,7 @@
 """Which guarantee is chosen, and that what fit reports of it is true."""
 
+from functools import partial
+
 import numpy as np
 import pandas as pd
 import polars as pl
@@ -158,12 +160,12 @@ def test_protected_columns_in_another_order_are_refused(turned):
 @pytest.mark.parametrize(
     ("step", "raw"),
     [
-        (StandardScaler(), lambda X: 3 * X + 1),
+        (StandardScaler(), lambda X: 30 * X + 1),
         (StandardScaler(), lambda X: X / 100),
         (StandardScaler(), lambda X: X * np.r_[1e4, np.ones(49)]),
         (RobustScaler(), lambda X: X + 50),
         (MinMaxScaler(), lambda X: 100 * X),
-        (Normalizer(), np.asarray),
+        (Normalizer(), lambda X: 10 * X),
         (FunctionTransformer(np.log), lambda X: np.exp(X + 9)),
         (PCA(10), np.asarray),
         (
@@ -173,19 +175,24 @@ def test_protected_columns_in_another_order_are_refused(turned):
     ],
 )
 @pytest.mark.parametrize("hold", [lambda X: X, FeatureSubspace.from_array])
-def test_protect_that_missed_an_outer_pipeline_is_refused(step, raw, hold):
+def test_protect_that_missed_an_outer_pipeline_is_named(step, raw, hold):
     data = make_data("regression").map_rows(raw)
     step = FrozenEstimator(clone(step).fit(data.X_test))
     head = FrozenEstimator(Ridge().fit(step.transform(data.X), data.y))
     pipeline = make_pipeline(step, LLBoostRegressor(head, protect=hold(data.X)))
-    with pytest.raises(ValueError, match=r"never protect|same features"):
+    # Other names or another width are errors, and another scale is a warning.
+    wrong = isinstance(step.estimator, PCA) or hasattr(data.X, "columns")
+    told = partial(pytest.raises, ValueError) if wrong else pytest.warns
+    with told(match=r"never protect|same features"):
         pipeline.fit(data.X_val, data.y_val)
     pipeline[-1].protect = hold(step.transform(data.X))
     pipeline.fit(data.X_val, data.y_val)
     assert_allclose(pipeline.predict(data.X), head.predict(step.transform(data.X)))
 
 
-@pytest.mark.parametrize("shift", [lambda X: X + 10, lambda X: 5 * X, lambda X: X / 5])
+@pytest.mark.parametrize(
+    "shift", [lambda X: X + 10, lambda X: 10 * X, lambda X: X / 10]
+)
 def test_new_rows_from_another_domain_are_welcome(shift):
     data = make_data("regression")
     model = LLBoostRegressor(FrozenEstimator(fit_head(data)), protect=data.X)

@@ -1,7 +1,5 @@
-"""A head is never kept in silence, and the advice that comes instead works."""
+"""A head is never kept in silence, and what the warning names does help."""
 
-import ast
-import re
 import threading
 import warnings
 from dataclasses import replace
@@ -11,12 +9,11 @@ import pandas as pd
 import pytest
 from problems import SOLVERS, boost, booster_for, fit_head, make_data
 from sklearn.frozen import FrozenEstimator
-from sklearn.linear_model import RidgeClassifier
 from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import make_pipeline
 
 from skboost import LLBoostRegressor
-from skboost._llboost.fit import messages as advice
+from skboost._llboost.fit.convex import ConvexSolver
 from skboost.exceptions import HeadKeptWarning
 
 
@@ -31,69 +28,56 @@ def timestamped():
     return data.map_rows(lambda X: np.c_[1.7e9 + 1e6 * X[:, 0], X[:, 1:]])
 
 
-def close_to_right():
-    data = make_data("binary")
-    return replace(data, y_val=fit_head(data).predict(data.X_val))
+def tall(kind="regression"):
+    return lambda: make_data(kind, 60, 200)
 
 
-CASES = {
-    "tall": (lambda: make_data("regression", 60, 200), {}, "no_direction"),
-    "tall noise": (lambda: noise("regression", n_train=99), {}, "no_direction"),
-    "timestamp": (timestamped, {}, "no_direction"),
-    "outputs": (
-        lambda: make_data("binary", 60),
-        {"preserve": "outputs"},
-        "no_direction",
-    ),
-    "few rows": (lambda: make_data("regression", n_val=4), {}, "weak_evidence"),
-    "few labels": (lambda: make_data("multiclass", n_val=4), {}, "weak_evidence"),
-    "noise": (lambda: noise("regression", n_val=12), {}, "weak_evidence"),
-    "tiny gamma": (lambda: make_data("regression"), {"gamma": 1e-300}, "no_gain"),
-    "tiny labels": (lambda: make_data("binary", 60), {"gamma": 1e-300}, "no_gain"),
-    "all right": (close_to_right, {"gamma": 1.0}, "no_gain"),
-    "unlucky": (close_to_right, {"solver": "random"}, "no_gain"),
-    "tiny draws": (
-        lambda: make_data("binary"),
-        {"solver": "random", "gamma": 1e-300},
-        "no_gain",
-    ),
-    "nan": (lambda: make_data("binary"), {"scoring": lambda *_: np.nan}, "no_gain"),
-    "huge": (
-        lambda: make_data("multiclass"),
-        {"solver": "random", "gamma": 1e12},
-        "rounding",
-    ),
-}
+def binary():
+    return make_data("binary")
+
+
+# The data, the parameters, the status, words of the warning, and what they ask for.
+ROOM, TINY, RANDOM = "no_direction", {"gamma": 1e-300}, {"solver": "random"}
+CASES = [
+    (tall(), {}, ROOM, "give max_drift", {"max_drift": 1.0}),
+    (tall(), {}, ROOM, "a rank below 51", {"rank": 40}),
+    (tall(), {"rank": 60}, ROOM, "rank=None with", {"rank": None, "max_drift": 1.0}),
+    (tall(), {"max_drift": 0}, ROOM, r"give a max_drift above 0\.", {"max_drift": 1}),
+    (timestamped, {}, ROOM, "kernel='laplacian'", {"kernel": "laplacian"}),
+    (tall("binary"), {"preserve": "outputs"}, ROOM, "'labels'", {"preserve": "labels"}),
+    (binary, TINY, "no_gain", "gamma='auto'", {"gamma": "auto"}),
+    (binary, TINY | RANDOM, "no_gain", "'convex'", {"solver": "convex", "gamma": 1.0}),
+    (binary, {"scoring": lambda *_: np.nan}, "no_gain", "NaN", {"scoring": None}),
+    (binary, RANDOM | {"gamma": 1e12}, "rounding", "lower gamma", {"gamma": 1.0}),
+]
 
 
 @pytest.mark.filterwarnings("ignore::scipy.linalg.LinAlgWarning")
-@pytest.mark.parametrize(
-    ("case", "tried"),
-    [(c, t) for c in CASES for t in (True, False) if t or c != "tall noise"],
-)
-def test_following_the_advice_gives_a_boosted_model(case, tried, monkeypatch):
-    monkeypatch.setattr(advice, "SMALL_JOB", 1e9 * tried)
-    make, parameters, status = CASES[case]
-    data = make()
-    head = fit_head(data)
-    with pytest.warns(HeadKeptWarning) as caught:
+@pytest.mark.parametrize(("make", "parameters", "status", "words", "changes"), CASES)
+def test_following_the_warning_gives_a_patch(make, parameters, status, words, changes):
+    head = fit_head(data := make())
+    with pytest.warns(HeadKeptWarning, match=words) as caught:
         model = boost(head, data, **parameters)
     assert (model.status_, len(caught)) == (status, 1)
     assert not model.perturbation_.any()
-
-    text = re.search(r"Try (.*?), which", str(caught[0].message))[1]
-    call = ast.parse(f"f({text})", mode="eval").body
-    changes = {word.arg: ast.literal_eval(word.value) for word in call.keywords}
-    model = boost(head, data, **parameters | changes)
-    assert model.status_ == "boosted"
-    assert model.perturbation_.any()
+    assert boost(head, data, **parameters | changes).perturbation_.any()
 
 
-def test_no_advice_is_given_where_none_would_work():
-    data = close_to_right()
-    head = RidgeClassifier().fit(data.X, data.y)
-    with pytest.warns(HeadKeptWarning, match="No other setting"):
-        boost(head, data, {"y_val": head.predict(data.X_val)}, gamma=1.0)
+@pytest.mark.parametrize(
+    "data",
+    [
+        make_data("regression", n_val=4),
+        make_data("multiclass", n_val=4),
+        noise("regression", n_val=12),
+    ],
+)
+def test_weak_evidence_asks_for_rows_and_costs_one_search(data, monkeypatch):
+    searches, learn = [], ConvexSolver.learn
+    monkeypatch.setattr(ConvexSolver, "learn", lambda s: searches.append(s) or learn(s))
+    with pytest.warns(HeadKeptWarning, match=r"[Mm]ore rows are needed") as caught:
+        assert boost(fit_head(data), data).status_ == "weak_evidence"
+    assert "gamma" not in str(caught[0].message)
+    assert len(searches) == 1
 
 
 @pytest.mark.parametrize("solver", SOLVERS)

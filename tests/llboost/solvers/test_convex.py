@@ -37,7 +37,7 @@ from skboost._llboost.links.temperature import with_fitted_temperature
 from skboost._llboost.solvers.convex import descent, smooth
 from skboost._llboost.solvers.convex.folds import N_FOLDS
 from skboost._llboost.solvers.convex.least_squares import LeastSquares
-from skboost._llboost.solvers.convex.solver import solve_convex
+from skboost._llboost.solvers.convex.solver import ConvexSearch
 from skboost._llboost.solvers.problem import NewRows, Problem, ProtectedRows
 
 CPU = cpu_backend(0)
@@ -86,7 +86,7 @@ def test_keeping_labels_reaches_the_optimum_of_clarabel(n_old, d, k, gamma, cont
         Features(container(X[old]), CPU), np.ones(n_old), scores[:, old], (labels,)
     )
     rows = new_rows(container(X[new]), truth, scores[:, new])
-    found = solve_convex(Problem(link, rows, protected), gamma).coordinates
+    found = ConvexSearch(Problem(link, rows, protected), gamma).solve()
 
     # The variables are the step, each row's log-sum-exp, and each class's share of it.
     n, size = len(X), k * d
@@ -123,17 +123,15 @@ def test_limited_drift_reaches_the_optimum_of_clarabel(n_old, d, k, gamma):
     y, weights = rng.normal(size=(k, d)) @ X.T, np.full(n_old, 10 / n_old)
     limit = MaxDrift(0.3, 0.0)
     protected = ProtectedRows(Features(old, CPU), weights, None, (limit,))
-    found = solve_convex(Problem(Identity(), new_rows(X, y), protected), gamma)
+    found = ConvexSearch(Problem(Identity(), new_rows(X, y), protected), gamma).solve()
 
     P, q = np.kron(np.eye(k), X.T @ X + old.T * weights @ old), -(y @ X).ravel()
     A = np.kron(np.eye(k), np.vstack([old, -old]))
     limits = A, np.full(len(A), 0.3), clarabel.NonnegativeConeT(len(A))
     expected = conic_optimum(P, q, [ball(gamma, k * d, k * d), limits])
-    ours, theirs = (
-        x @ P @ x / 2 + q @ x for x in (found.coordinates.ravel(), expected)
-    )
+    ours, theirs = (x @ P @ x / 2 + q @ x for x in (found.ravel(), expected))
     assert ours == pytest.approx(theirs, rel=1e-5)
-    assert 0.299 < np.abs(found.coordinates @ old.T).max() <= 0.3
+    assert 0.299 < np.abs(found @ old.T).max() <= 0.3
 
 
 def test_a_solver_that_stops_short_says_so_and_keeps_the_labels(monkeypatch):

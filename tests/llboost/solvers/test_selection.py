@@ -12,7 +12,7 @@ from skboost import LLBoostClassifier, LLBoostRegressor, make_head
 from skboost._llboost.arrays.backend import cpu_backend
 from skboost._llboost.arrays.rows import Rows
 from skboost._llboost.data import near_copies
-from skboost._llboost.fit import solve
+from skboost._llboost.fit import convex
 
 
 def gain(model, head, data):
@@ -50,7 +50,7 @@ def test_near_copies_are_held_out_together(kind, jitter, n_copies):
 def test_a_huge_job_scores_only_the_head_and_the_chosen_step(monkeypatch):
     data = make_data("regression")
     full = boost(fit_head(data), data)
-    monkeypatch.setattr(solve, "MAX_SCORES", 1)
+    monkeypatch.setattr(convex, "MAX_SCORES", 1)
     model = boost(fit_head(data), data)
     scores = model.search_results_["validation_score"]
     assert_allclose(scores[~np.isnan(scores)], [full.baseline_score_, full.best_score_])

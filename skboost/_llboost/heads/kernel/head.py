@@ -4,7 +4,7 @@ import copy
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 from sklearn.base import is_classifier
@@ -16,7 +16,8 @@ from skboost._llboost.data.groups import group_rows
 from skboost._llboost.data.samples import Sample
 from skboost._llboost.data.settings import Settings
 from skboost._llboost.heads import objectives, wrappers
-from skboost._llboost.heads.base import Head, HeadRows, Held
+from skboost._llboost.heads.base import HeadRows, ProtectedRows, WeightsHead
+from skboost._llboost.heads.kernel import length_scale as scales
 from skboost._llboost.heads.kernel.basis import free_basis, held_basis, most_exposed
 from skboost._llboost.heads.kernel.models import (
     CorrectedClassifier,
@@ -40,12 +41,6 @@ TOLERANCE = 1e-7
 FLOORS = 1e-3, 1e-30
 
 
-def holds_outputs(settings: Settings) -> bool:
-    """Tell whether some directions are held, which needs all protected rows at once."""
-    free = settings.preserve == "labels" or settings.max_drift is not None
-    return settings.rank is not None or not free
-
-
 @dataclass(frozen=True)
 class Points:
     """Both sets of rows as standardised points, which no length scale changes."""
@@ -59,7 +54,7 @@ class Points:
     @classmethod
     def of(cls, model: Any, protected: Sample, new: Sample, settings: Settings) -> Self:
         """Standardise what the model's last step takes, unless there is too much."""
-        if holds_outputs(settings):
+        if settings.holds_directions:
             remedy = "Give max_drift, or preserve='labels', with rank=None."
             if len(protected) > MAX_HELD_ROWS:
                 raise ValueError(
@@ -103,8 +98,32 @@ class Points:
         )
 
 
-class KernelHead(Head):
+class KernelHead(WeightsHead):
     """The features are an orthonormal basis of the corrections worth searching."""
+
+    takes_raw_rows = always_has_room = True
+    refuses: ClassVar = {
+        "FeatureSubspace": "max_drift and kernel need the protected rows, and a "
+        "FeatureSubspace does not hold them. Set protect to the rows.",
+        "new_classes='add'": "A kernel cannot add a class. Add it to a linear head "
+        "first, with kernel=None, and then correct that model.",
+    }
+
+    @classmethod
+    def of(cls, model: Any, protected: Any, new: Sample, settings: Settings) -> Self:
+        """Return the head at the given length scale, or at the best of a few."""
+        points = Points.of(model, protected, new, settings)
+        if not isinstance(settings.length_scale, str):
+            return cls(model, points, float(settings.length_scale), settings)
+        tried = [multiple * points.median_distance() for multiple in scales.MULTIPLES]
+        if not (fair := ~new.marks("must_fix")).any():
+            return cls(model, points, tried[0], settings)
+        evidence = replace(new.where(fair), must_fix=None, stay_right=None)
+        few = replace(points, new=evidence, new_points=points.new_points[fair])
+        few = few.near_the_new(scales.MAX_PROTECTED_ROWS)
+        trial = scales.trial_settings(settings)
+        gains = [scales.held_out_gain(cls(model, few, s, trial), trial) for s in tried]
+        return cls(model, points, tried[np.argmax(gains)], settings)
 
     def __init__(
         self, model: Any, points: Points, length_scale: float, settings: Settings
@@ -123,7 +142,7 @@ class KernelHead(Head):
             centres = np.vstack(
                 [centres, _spread(points.new_points[needed], MAX_NEW_POINTS)]
             )
-        if holds_outputs(settings):
+        if settings.holds_directions:
             self._basis = held_basis(
                 kernel, _spread(points.old_points), centres, settings.rank
             )
@@ -133,7 +152,7 @@ class KernelHead(Head):
                 kernel, near, _spread(centres, 100), MAX_PROTECTED_POINTS
             )
             self._basis = free_basis(kernel, np.vstack([centres, needed]))
-        self.held = Held(self._basis.n_held, self._basis.exact)
+        self.keeps_outputs = self._basis.exact
 
         # One column of zeros stands in where nothing is left.
         size, n_old = max(1, self._basis.mixing.shape[1]), len(points.old_points)
@@ -148,9 +167,10 @@ class KernelHead(Head):
         elif features.any():
             protected = self._basis(points.old_points)
         self.new = HeadRows(points.new, points.new.X, features)
-        self.protected = HeadRows(points.protected, points.protected.X, protected)
+        self.protected = ProtectedRows(points.protected, points.protected.X, protected)
 
         self.weights, self.has_intercept = np.zeros((scores.shape[1], size)), False
+        self.n_outputs = len(self.weights)
         self.classes = self._plain.classes_ if is_classifier(model) else None
         self.scale = float(scores.std()) or 1.0
         outputs = next(self.outputs(model, points.new.X)).scores
@@ -162,11 +182,13 @@ class KernelHead(Head):
         points = self._points.standardiser(last_inputs(self.model, rows.X))
         return distances(points, self._points.old_points).argmin(axis=1)
 
-    def scores(
-        self, rows: HeadRows, perturbation: HostArray | None = None
-    ) -> HostArray:
+    def read(self, sample: Sample) -> HeadRows:
+        points = self._points.standardiser(last_inputs(self.model, sample.X))
+        return HeadRows(sample, sample.X, self._basis(points))
+
+    def scores(self, rows: HeadRows, step: HostArray | None = None) -> HostArray:
         scores = self._plain.scores(rows.X).T
-        return scores if perturbation is None else scores + perturbation @ rows.matrix.T
+        return scores if step is None else scores + step @ rows.matrix.T
 
     def link(self, scores: HostArray, y: HostArray, weights: HostArray) -> Link:
         if self.classes is None:
@@ -180,21 +202,21 @@ class KernelHead(Head):
             return None
         return objectives.class_weights(self._last, self.classes, y, weights)
 
-    def scored(self, perturbation: HostArray | None) -> Any:
+    def scored(self, step: HostArray | None) -> Any:
         model = copy.copy(self._plain)
-        if perturbation is not None:
+        if step is not None:
             model.correction = Correction(
                 self._points.standardiser,
                 self._kernel,
                 self.length_scale,
                 self._basis.points,
-                self._basis.mixing @ perturbation.T,
+                self._basis.mixing @ step.T,
                 self._negligible,
             )
         return model
 
-    def boosted(self, perturbation: HostArray | None) -> Any:
-        model = self.scored(perturbation)
+    def patched(self, step: HostArray | None) -> Any:
+        model = self.scored(step)
         model.model = copy.deepcopy(model.model)
         return model
 
@@ -218,8 +240,12 @@ class KernelHead(Head):
         )
         return identity_head(len(self.weights), self.classes, link)
 
-    def attributes(self, perturbation: HostArray) -> dict[str, Any]:
-        return {"length_scale_": self.length_scale, "rank_": self._basis.n_held}
+    def attributes(self, step: HostArray | None) -> dict[str, Any]:
+        return {
+            "perturbation_": np.zeros_like(self.weights) if step is None else step,
+            "length_scale_": self.length_scale,
+            "rank_": self._basis.n_held,
+        }
 
     def _gives_logits(self) -> bool:
         if not hasattr(self._plain.model, "decision_function"):

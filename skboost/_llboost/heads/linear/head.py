@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, ClassVar, Self
 
 import numpy as np
 from sklearn.base import is_classifier
@@ -19,8 +19,8 @@ from skboost._llboost.data.samples import Sample
 from skboost._llboost.data.settings import Settings
 from skboost._llboost.feature_subspace import FeatureSubspace
 from skboost._llboost.heads import objectives, wrappers
-from skboost._llboost.heads.base import Head, HeadRows
-from skboost._llboost.heads.columns import check_names
+from skboost._llboost.heads.base import HeadRows, ProtectedRows, WeightsHead
+from skboost._llboost.heads.columns import check_names, warn_of_other_scale
 from skboost._llboost.heads.linear.adapter import Opened, as_matrix
 from skboost._llboost.heads.linear.affine import AffineHead
 from skboost._llboost.heads.linear.blocks import HeadPair
@@ -31,6 +31,7 @@ from skboost._llboost.heads.linear.networks import (
     is_skorch,
 )
 from skboost._llboost.heads.linear.probing import outputs_of, spread_rows
+from skboost._llboost.heads.linear.protected import StoredRows, SummarisedRows
 from skboost._llboost.heads.linear.wrapped import (
     OpenedBooster,
     OpenedGLM,
@@ -55,8 +56,16 @@ def open_estimator(estimator: Any, X: Any) -> Opened:
     return (OpenedSkorch if is_skorch(estimator) else Opened)(estimator, X)
 
 
-class LastStep(Head):
+class LinearHead(WeightsHead):
     """The features are the inputs of the model's own last affine map."""
+
+    refuses: ClassVar = {
+        "length_scale": "length_scale belongs to a kernel. Give one, or leave it out."
+    }
+
+    @classmethod
+    def of(cls, model: Any, protected: Any, new: Sample, settings: Settings) -> Self:
+        return cls(model, protected, new, settings)
 
     def __init__(
         self,
@@ -67,7 +76,7 @@ class LastStep(Head):
     ) -> None:
         self.model, X = model, wrappers.transform(model, new.X)
         self._opened = open_estimator(wrappers.layers(model)[-1], X)
-        self.new = self._read(new, X, whole=True)
+        self.new = HeadRows(new, *self._features(X, whole=True))
         if isinstance(protected, FeatureSubspace):
             if isinstance(self._opened, OpenedGLM):
                 raise ValueError(
@@ -75,15 +84,23 @@ class LastStep(Head):
                     "link. Set protect to the rows."
                 )
             check_names(self._opened.head, protected, "protect")
-            self.protected = _stand_ins(protected)
+            rows: ProtectedRows = SummarisedRows.of(protected)
         else:
             X = wrappers.transform(model, protected.X)
-            self.protected = self._read(protected, X, whole=False)
-            if settings.solver == "convex":
-                self.protected = self._sampled(self.protected, settings)
-        matrices = self.protected.matrix, self.new.matrix
+            rows = ProtectedRows(protected, *self._features(X, whole=False))
+        some = (
+            self._sample(rows.matrix) if settings.in_passes and rows.has_rows else None
+        )
+        matrix = (
+            rows.matrix if some is None else as_matrix(fetch_rows(rows.matrix, some))
+        )
+        matrices = matrix, self.new.matrix
         self._affine = affine = AffineHead(self._opened.head, *matrices)
         self.weights, self.has_intercept = affine.weights, affine.has_intercept
+        self.n_outputs = len(self.weights)
+        self.protected = (
+            rows if some is None else self._stored(rows, some, matrix, settings)
+        )
         self.classes = (
             affine.estimator.classes_ if is_classifier(affine.estimator) else None
         )
@@ -92,11 +109,15 @@ class LastStep(Head):
         self.scale = float(np.linalg.norm(self.weights)) / self.weights.shape[1] ** 0.5
         if isinstance(self._opened, OpenedGLM):  # rounding grows with the predictions
             self.terms *= max(1.0, float(np.exp(self.scores(self.protected).max())))
+        if settings.uses_protect:
+            warn_of_other_scale(self.protected, self.new)
 
-    def scores(
-        self, rows: HeadRows, perturbation: HostArray | None = None
-    ) -> HostArray:
-        head = self._perturbed(perturbation)
+    def read(self, sample: Sample) -> HeadRows:
+        X = wrappers.transform(self.model, sample.X)
+        return HeadRows(sample, *self._features(X, whole=True))
+
+    def scores(self, rows: HeadRows, step: HostArray | None = None) -> HostArray:
+        head = self._perturbed(step)
         scores = np.empty((len(self.weights), rows.matrix.shape[0]))
         for block in row_blocks(rows.matrix, len(scores)):
             part = rows.matrix[block]
@@ -120,70 +141,65 @@ class LastStep(Head):
             self._opened.estimator, self.classes, y, weights
         )
 
-    def scored(self, perturbation: HostArray | None) -> Any:
-        return self._opened.scored(self._perturbed(perturbation))
+    def scored(self, step: HostArray | None) -> Any:
+        return self._opened.scored(self._perturbed(step))
 
-    def boosted(self, perturbation: HostArray | None) -> Any:
-        head = copy.deepcopy(self._perturbed(perturbation))
+    def patched(self, step: HostArray | None) -> Any:
+        head = copy.deepcopy(self._perturbed(step))
         return wrappers.with_head(self.model, self._opened.closed(head))
 
     def outputs(self, model: Any, X: Any) -> Iterator[Outputs]:
         X = wrappers.transform(model, X)
         return open_estimator(wrappers.layers(model)[-1], X).outputs(X)
 
-    def paired_with(self, model: Any) -> HeadPair | None:
-        if wrappers.transformers(model) or is_network(self._opened.estimator):
-            return None
-        rows = self.protected.matrix
-        heads = self._opened, open_estimator(wrappers.layers(model)[-1], rows)
-        if type(self._opened) is not Opened:
-            return HeadPair(heads, None)
-        maps = self._affine, AffineHead(heads[1].head, rows, rows)
-        return HeadPair(heads, [(each.coef, each.intercept) for each in maps])
-
     def identity(self) -> Any:
         plain = self._opened.plain and not self._affine.multilabel
         return self._affine.identity() if plain else None
 
-    def attributes(self, perturbation: HostArray) -> dict[str, Any]:
-        coef, intercept = self._affine.perturbed_weights(perturbation)
-        return {"coef_": coef, "intercept_": intercept}
+    def attributes(self, step: HostArray | None) -> dict[str, Any]:
+        step = np.zeros_like(self.weights) if step is None else step
+        coef, intercept = self._affine.perturbed_weights(step)
+        return {"perturbation_": step, "coef_": coef, "intercept_": intercept}
 
-    def _perturbed(self, perturbation: HostArray | None) -> Any:
+    def _perturbed(self, step: HostArray | None) -> Any:
         affine = self._affine
-        return (
-            affine.estimator if perturbation is None else affine.perturbed(perturbation)
-        )
+        return affine.estimator if step is None else affine.perturbed(step)
 
-    def _read(self, sample: Sample, X: Any, *, whole: bool) -> HeadRows:
+    def _features(self, X: Any, *, whole: bool) -> tuple[Any, Any]:
         X = self._opened.hidden(X)
         check_names(self._opened.head, X, "X" if whole else "The protected rows")
         if is_mapped(X) and not whole:
             as_matrix(spread_rows(X), whole=True)  # the head is probed on these
-        return HeadRows(sample, X, as_matrix(X, whole=whole))
+        return X, as_matrix(X, whole=whole)
 
-    def _sampled(self, rows: HeadRows, settings: Settings) -> HeadRows:
-        """Return a sample that points to all the rows, if they are too many to hold."""
+    def _sample(self, matrix: Any) -> HostArray | None:
+        """Pick some of the protected rows, if they are too many to hold."""
         classes = getattr(self._opened.head, "classes_", None)
         n_outputs = np.size(self.new.sample.y[0]) if classes is None else len(classes)
-        if (some := rows_to_sample(rows.matrix, n_outputs)) is None:
-            return rows
-        whole, matrix = rows.sample, as_matrix(fetch_rows(rows.matrix, some))
+        return rows_to_sample(matrix, n_outputs)
+
+    def _stored(
+        self, rows: HeadRows, some: HostArray, matrix: Any, settings: Settings
+    ) -> StoredRows:
+        whole = rows.sample
+        along = whole.X, whole.weights, whole.positions
         stored = Stored(
-            rows.matrix,
-            n_outputs,
-            whole.X,
-            whole.weights,
-            whole.positions,
-            settings.device,
-            settings.verbose,
+            rows.matrix, self.n_outputs, *along, settings.device, settings.verbose
         )
-        weights = None if whole.weights is None else whole.weights[some]
-        return HeadRows(Sample(matrix, None, weights), matrix, matrix, stored=stored)
+        sample = Sample(
+            matrix, None, None if whole.weights is None else whole.weights[some]
+        )
+        return StoredRows(sample, matrix, matrix, stored, self.weights, self._pair)
 
-
-def _stand_ins(subspace: FeatureSubspace) -> HeadRows:
-    summary = subspace._summary
-    single = summary.precision > precision_of(float)
-    rows = summary.rows.astype(np.float32 if single else np.float64, copy=False)
-    return HeadRows(Sample(rows, None, summary.weights), rows, rows, subspace)
+    def _pair(self, model: Any, step: HostArray | None) -> HeadPair | None:
+        if wrappers.transformers(model) or is_network(self._opened.estimator):
+            return None
+        last, affine = wrappers.layers(model)[-1], self._affine
+        heads = self._opened, open_estimator(last, self.protected.matrix)
+        if type(self._opened) is not Opened:
+            return HeadPair(heads, None)
+        old = new = affine.coef, affine.intercept
+        if step is not None:
+            coef, intercept = affine.perturbed_weights(step)
+            new = np.atleast_2d(coef), np.resize(intercept, self.n_outputs)
+        return HeadPair(heads, [old, new])
