@@ -33,6 +33,14 @@ from skboost._llboost.heads.linear.networks import as_net_input, is_network, is_
 from skboost._llboost.subspace.sources import is_table
 from skboost._loading import DefaultsOnLoadMixin
 
+# What check_array asks of rows that reach a model as they are: only their shape.
+ANY_VALUES = {
+    "dtype": None,
+    "accept_sparse": ["csr", "csc"],
+    "ensure_all_finite": False,
+    "allow_nd": True,
+}
+
 
 class HostScoreMixin:
     """Lets scikit-learn's ``score`` take tensors and CuPy arrays."""
@@ -351,10 +359,9 @@ class BaseLLBoost(DefaultsOnLoadMixin, MetaEstimatorMixin, BaseEstimator):
 
         A Pipeline, a net and some heads get them raw: the model knows what it takes.
         """
-        raw = bool(wrappers.transformers(model)) or is_skorch(
-            wrappers.layers(model)[-1]
-        )
-        raw = raw or self._method().head.takes_raw_rows
+        last = wrappers.layers(model)[-1]
+        any_input = bool(wrappers.transformers(model)) or is_skorch(last)
+        raw = any_input or self._method().head.takes_raw_rows
         if raw and isinstance(X, Mapping) and not sparse.issparse(X):
             return X  # a net's named inputs have no columns
         X = with_known_length(X)
@@ -364,6 +371,8 @@ class BaseLLBoost(DefaultsOnLoadMixin, MetaEstimatorMixin, BaseEstimator):
         # What stays in a file, on a GPU or on a cluster is checked as it is read.
         if not (raw or table or stays or (name and is_mapped(X))):
             X = self._as_numbers(X, name, model)
+        elif raw and not (any_input or table or is_unread(X) or isinstance(X, list)):
+            X = check_array(X, input_name=name or "X", estimator=self, **ANY_VALUES)
         try:
             validate_data(self, X, reset=reset, skip_check_array=True)
         except ValueError as error:

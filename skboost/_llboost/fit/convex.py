@@ -25,7 +25,7 @@ from skboost._llboost.solvers.convex.fixing import TooFar, fix_rows
 from skboost._llboost.solvers.convex.minimiser import Step
 from skboost._llboost.solvers.convex.projection import Infeasible
 from skboost._llboost.solvers.convex.solver import ConvexSearch
-from skboost._llboost.solvers.problem import FixedRows, ProtectedRows
+from skboost._llboost.solvers.problem import FixedRows, PricedRows
 from skboost._warnings import warn
 
 # With more, scoring every step for the table would take a quarter of the search.
@@ -124,13 +124,13 @@ class ConvexSolver(WeightsSolver):
                 raise conflicts.too_far(job, own, old, error.norm) from None
             raise conflicts.clash(job, self.guarantee, own, old) from None
 
-    def _protected(self) -> ProtectedRows:
+    def _protected(self) -> PricedRows:
         job, rows, summary = self.job, self.head.protected, self.guarantee.summary
         by_row = job.link.needs_rows and rows.has_rows
         if summary is not None and not (self.promises or by_row):
-            return ProtectedRows(Features(summary.rows, job.backend), summary.weights)
+            return PricedRows(Features(summary.rows, job.backend), summary.weights)
         matrix, weights = rows.stand_ins(job.link, job.backend)
-        priced = ProtectedRows(Features(matrix, job.backend), weights)
+        priced = PricedRows(Features(matrix, job.backend), weights)
         if rows.is_sample:  # their constraints join as the checks find them broken
             return priced
         if not by_row:  # then the promises do not depend on the old scores either
@@ -140,7 +140,7 @@ class ConvexSolver(WeightsSolver):
         constraints = linear_constraints(self.promises, scores, job.backend)
         return replace(priced, scores=scores, constraints=constraints)
 
-    def _reduce(self, reduction: Reduction, protected: ProtectedRows) -> Coordinates:
+    def _reduce(self, reduction: Reduction, protected: PricedRows) -> Coordinates:
         if self.head.protected.is_sample:  # rows that come later need coordinates too
             return reduction.whole_complement()
         classifies = isinstance(self.job.link, DecisionLink)

@@ -17,7 +17,7 @@ from skboost._llboost.fit.job import Job
 from skboost._llboost.fit.memory import Cost
 from skboost._llboost.fit.solve import Solver
 from skboost._llboost.heads.base import Head, WeightsHead
-from skboost._llboost.solvers.problem import NewRows, Problem, ProtectedRows
+from skboost._llboost.solvers.problem import NewRows, PricedRows, Problem
 from skboost._llboost.subspace.directions import empty_subspace
 
 
@@ -45,11 +45,11 @@ class WeightsSolver(Solver):
             cost.check_fits(backend)
             yield backend
 
-    def _protected(self) -> ProtectedRows | None:
+    def _protected(self) -> PricedRows | None:
         """Return the protected rows, as the head has them, if the search needs them."""
         raise NotImplementedError
 
-    def _reduce(self, reduction: Reduction, protected: ProtectedRows) -> Coordinates:
+    def _reduce(self, reduction: Reduction, protected: PricedRows) -> Coordinates:
         """Choose the coordinates for a problem with these protected rows."""
         return reduction.span()
 

@@ -11,7 +11,7 @@ from skboost._llboost.fit.problem import WeightsSolver, within
 from skboost._llboost.fit.solve import Patch
 from skboost._llboost.heads.linear.adapter import as_matrix
 from skboost._llboost.links.base import DecisionLink
-from skboost._llboost.solvers.problem import ProtectedRows
+from skboost._llboost.solvers.problem import PricedRows
 from skboost._llboost.solvers.random.search import solve_random
 from skboost._llboost.solvers.random.setup import Search
 
@@ -54,7 +54,7 @@ class RandomSolver(WeightsSolver):
             n_iter=len(winner.gammas),
         )
 
-    def _protected(self) -> ProtectedRows | None:
+    def _protected(self) -> PricedRows | None:
         job, rows = self.job, self.head.protected
         if not self.guarantee.keeps_labels:
             return None
@@ -64,4 +64,4 @@ class RandomSolver(WeightsSolver):
         labels, weights = job.link.decide(scores).T, rows.sample.row_weights
         order, totals, _, _ = merge_copies(matrix, labels, weights)
         features = Features(matrix[order], job.backend)
-        return ProtectedRows(features, totals, scores[:, order])
+        return PricedRows(features, totals, scores[:, order])

@@ -12,7 +12,7 @@ from skboost._llboost.data.samples import Sample
 from skboost._llboost.fit.guarantee import linear_constraints
 from skboost._llboost.fit.job import Job
 from skboost._llboost.heads.base import HeadRows
-from skboost._llboost.solvers.problem import FixedRows, ProtectedRows
+from skboost._llboost.solvers.problem import FixedRows, PricedRows
 
 MAX_SETS = 30
 MIN_ROWS = 2000
@@ -26,7 +26,7 @@ class WorkingSet:
     """
 
     def __init__(
-        self, job: Job, promises: tuple[Constraint, ...], priced: ProtectedRows | None
+        self, job: Job, promises: tuple[Constraint, ...], priced: PricedRows | None
     ) -> None:
         self.job, self.promises, self.priced = job, promises, priced
         self.sets: list[FixedRows] = []

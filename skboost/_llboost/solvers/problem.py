@@ -36,7 +36,7 @@ class NewRows:
 
 
 @dataclass(frozen=True)
-class ProtectedRows:
+class PricedRows:
     """Rows whose drift has a price, and may have constraints.
 
     Without ``scores`` the price is quadratic, and the rows may just stand for the real
@@ -63,7 +63,7 @@ class Problem:
 
     link: Link
     new: NewRows
-    protected: ProtectedRows | None = None
+    protected: PricedRows | None = None
 
     @property
     def backend(self) -> Backend:

@@ -38,7 +38,7 @@ from skboost._llboost.solvers.convex import descent, smooth
 from skboost._llboost.solvers.convex.folds import N_FOLDS
 from skboost._llboost.solvers.convex.least_squares import LeastSquares
 from skboost._llboost.solvers.convex.solver import ConvexSearch
-from skboost._llboost.solvers.problem import NewRows, Problem, ProtectedRows
+from skboost._llboost.solvers.problem import NewRows, PricedRows, Problem
 
 CPU = cpu_backend(0)
 
@@ -82,7 +82,7 @@ def test_keeping_labels_reaches_the_optimum_of_clarabel(n_old, d, k, gamma, cont
     truth = link.decide((W + 2 * rng.normal(size=W.shape)) @ X[new].T)
     targets[:, new] = np.arange(k)[:, None] == truth
     labels = KeepLabels(link, margin, 0.0).on_rows(scores[:, old], CPU)
-    protected = ProtectedRows(
+    protected = PricedRows(
         Features(container(X[old]), CPU), np.ones(n_old), scores[:, old], (labels,)
     )
     rows = new_rows(container(X[new]), truth, scores[:, new])
@@ -122,7 +122,7 @@ def test_limited_drift_reaches_the_optimum_of_clarabel(n_old, d, k, gamma):
     old, X = rng.normal(size=(n_old, d)), rng.normal(1, 1, size=(60, d))
     y, weights = rng.normal(size=(k, d)) @ X.T, np.full(n_old, 10 / n_old)
     limit = MaxDrift(0.3, 0.0)
-    protected = ProtectedRows(Features(old, CPU), weights, None, (limit,))
+    protected = PricedRows(Features(old, CPU), weights, None, (limit,))
     found = ConvexSearch(Problem(Identity(), new_rows(X, y), protected), gamma).solve()
 
     P, q = np.kron(np.eye(k), X.T @ X + old.T * weights @ old), -(y @ X).ravel()

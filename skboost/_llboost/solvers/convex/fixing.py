@@ -9,7 +9,7 @@ from skboost._llboost.solvers.convex.ball import minimise_in_ball
 from skboost._llboost.solvers.convex.metric import Metric, find_metric
 from skboost._llboost.solvers.convex.projection import Infeasible
 from skboost._llboost.solvers.convex.quadratic import Quadratic
-from skboost._llboost.solvers.problem import FixedRows, NewRows, ProtectedRows
+from skboost._llboost.solvers.problem import FixedRows, NewRows, PricedRows
 
 # What a direction costs even if no row has it, as a share of what the leading ones do.
 FLOOR = 1e-3
@@ -25,8 +25,8 @@ class TooFar(Infeasible):
 
 def _drift_from(
     start: Array,
-    sets: Sequence[FixedRows | ProtectedRows | None],
-    protected: ProtectedRows | None,
+    sets: Sequence[FixedRows | PricedRows | None],
+    protected: PricedRows | None,
     learned: NewRows | None,
     backend: Backend,
 ) -> Quadratic:
@@ -44,7 +44,7 @@ def _drift_from(
 def fix_rows(
     start: Array,
     fixed: FixedRows,
-    protected: ProtectedRows | None,
+    protected: PricedRows | None,
     learned: NewRows | None,
     gamma: float | None,
     others: Sequence[FixedRows] = (),

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from skboost._llboost.arrays.backend import Array
 from skboost._llboost.solvers.convex.metric import Metric
-from skboost._llboost.solvers.problem import FixedRows, ProtectedRows
+from skboost._llboost.solvers.problem import FixedRows, PricedRows
 
 if TYPE_CHECKING:
     from skboost._llboost.solvers.convex.quadratic import Quadratic
@@ -51,8 +51,8 @@ class Minimiser(ABC):
 
 
 def rotated_sets(
-    sets: Sequence[ProtectedRows | FixedRows | None], metric: Metric
-) -> list[ProtectedRows | FixedRows]:
+    sets: Sequence[PricedRows | FixedRows | None], metric: Metric
+) -> list[PricedRows | FixedRows]:
     """Return those that are there, in the metric's coordinates."""
     return [
         replace(rows, features=rows.features.rotated(metric.rotation))

@@ -17,7 +17,7 @@ from skboost._llboost.solvers.convex.dual import (
 )
 from skboost._llboost.solvers.convex.hessian import InverseHessian
 from skboost._llboost.solvers.convex.normals import Normals, NormalsByOutput
-from skboost._llboost.solvers.problem import FixedRows, ProtectedRows
+from skboost._llboost.solvers.problem import FixedRows, PricedRows
 
 # A pass adds this many inequalities, or twice as many as bind already.
 FIRST_BATCH = 128
@@ -69,7 +69,7 @@ class Projection:
     """
 
     def __init__(
-        self, sets: Sequence[ProtectedRows | FixedRows], backend: Backend
+        self, sets: Sequence[PricedRows | FixedRows], backend: Backend
     ) -> None:
         self.sets, self.backend, self._batch = list(sets), backend, FIRST_BATCH
         self._active: _Active | None = None
@@ -80,7 +80,7 @@ class Projection:
         """For each set, the rows that held the last point back, the firmest first."""
         return self._rows_by_set(0.0)
 
-    def add(self, rows: ProtectedRows | FixedRows) -> None:
+    def add(self, rows: PricedRows | FixedRows) -> None:
         """Take in rows that were picked for breaking their constraints, or nearly."""
         self.sets.append(rows)
         self._batch = max(FIRST_BATCH, rows.features.n_rows // 4)
@@ -173,7 +173,7 @@ class Projection:
         return True
 
     def _worst(
-        self, rows: ProtectedRows | FixedRows, point: Array, most: int
+        self, rows: PricedRows | FixedRows, point: Array, most: int
     ) -> list[HostArray]:
         """Return for each constraint the rows that break it, the worst first."""
         if not rows.constraints:

@@ -8,7 +8,7 @@ from skboost._llboost.solvers.convex.hessian import InverseHessian
 from skboost._llboost.solvers.convex.metric import Metric
 from skboost._llboost.solvers.convex.minimiser import Minimiser, rotated_sets
 from skboost._llboost.solvers.convex.projection import Projection
-from skboost._llboost.solvers.problem import FixedRows, ProtectedRows
+from skboost._llboost.solvers.problem import FixedRows, PricedRows
 
 
 class Quadratic(Minimiser):
@@ -21,7 +21,7 @@ class Quadratic(Minimiser):
         metric: Metric,
         energy: Array,
         pull: Array,
-        sets: Sequence[ProtectedRows | FixedRows | None],
+        sets: Sequence[PricedRows | FixedRows | None],
         backend: Backend,
     ) -> None:
         self.metric, self.energy, self.pull, self.backend = (
