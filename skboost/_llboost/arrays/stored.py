@@ -59,6 +59,9 @@ def fetch_rows(X: Any, rows: HostArray | slice) -> HostArray:
     """Return some rows of a dense matrix on the host, wherever it is."""
     if array_api_compat.is_dask_array(X):
         return np.asarray(to_host(X[rows].compute()))
+    if array_api_compat.is_cupy_array(X):
+        with X.device:  # CuPy computes on the current GPU, wherever the array is
+            return X[rows].get()
     if off_host(X) and not isinstance(rows, slice):
         xp = array_api_compat.array_namespace(X)
         return to_host(xp.take(X, xp.asarray(rows, device=X.device), axis=0))

@@ -4,10 +4,11 @@ import sys
 from types import SimpleNamespace
 from unittest.mock import MagicMock
 
+import numpy as np
 import pytest
 from problems import boost, fit_head, make_data
 
-from skboost._llboost.arrays import devices
+from skboost._llboost.arrays import devices, stored
 
 
 def fake_cupy(count, current=0, broken=None):
@@ -84,3 +85,12 @@ def test_a_fit_counts_on_free_memory_and_gives_it_back(monkeypatch):
     ):
         backend.require_memory("This fit", 4e9, "")
     pool.free_all_blocks.assert_called_once()
+
+
+def test_rows_are_taken_on_the_gpu_that_holds_them(monkeypatch):
+    monkeypatch.setattr(stored.array_api_compat, "is_cupy_array", lambda _: True)
+    X = MagicMock()
+    stored.fetch_rows(X, np.array([2, 5]))
+    calls = [name for name, *_ in X.mock_calls]
+    assert calls[:2] == ["device.__enter__", "__getitem__"]
+    assert calls[-1] == "device.__exit__"
