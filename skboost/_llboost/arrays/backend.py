@@ -38,6 +38,8 @@ def off_host(data: Any) -> bool:
 
 def to_host(data: Any) -> Any:
     """Return other libraries' arrays and tensors as NumPy's, and all else as it is."""
+    if isinstance(data, np.ndarray):
+        return data
     if array_api_compat.is_cupy_array(data):
         return data.get()
     if array_api_compat.is_torch_array(data):

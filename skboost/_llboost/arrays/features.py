@@ -118,14 +118,19 @@ class Features:
         backend, xp, basis = self.backend, self.backend.xp, self.basis
         if basis is None and self.is_sparse:
             return type(self)((self.matrix / unit).astype(dtype, copy=False), backend)
+        if basis is not None and dtype == self.dtype:
+            basis = backend.asarray(basis, dtype)
         parts, kind = [], getattr(xp, dtype)
         for _, block in self._blocks(self.size // 4):
             if basis is not None:
-                block = self._times(basis, block, xp.float64).T
+                block = self._times(basis, block, basis.dtype).T
             elif self.intercept:
                 block = xp.concat([block, 1 + backend.zeros(block.shape[0], 1)], axis=1)
-            parts.append(xp.astype(block / unit, kind, copy=False))
-        return type(self)(xp.concat(parts), backend)
+            # Flattening lays each row out in one piece, for products and taking rows.
+            parts.append(xp.reshape(xp.astype(block / unit, kind, copy=False), (-1,)))
+        return type(self)(
+            xp.reshape(xp.concat(parts), (self.n_rows, self.size)), backend
+        )
 
     def subset(self, rows: HostArray) -> Self:
         """Return some of the rows, as they are."""

@@ -70,6 +70,11 @@ class Descent:
         self.converged = False
         return self.point
 
+    def guess(self, penalty: float) -> Array:
+        """Return where the first step for this penalty would lead, unconstrained."""
+        self.hessian.set_penalty(penalty)
+        return self.point - self.hessian.times(self._loss[1] + penalty * self.point)
+
     def _penalised(
         self, point: Array, loss: tuple[float, Array], penalty: float
     ) -> tuple[float, Array]:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from skboost._llboost.arrays.backend import Array, Backend, HostArray
+from skboost._llboost.arrays.backend import Array, Backend
 
 MAX_PAIRS = 12
 # Past this many numbers in all, fewer pairs are kept.
@@ -36,7 +36,7 @@ class InverseHessian:
         """Change the ridge, and keep what the steps have shown of the loss."""
         if self._n_pairs:
             self._turns += (penalty - self.penalty) * self._steps
-            self._refresh()
+            self._refresh(slice(self._n_pairs))
         self.penalty = penalty
 
     def learn(self, step: Array, turn: Array) -> None:
@@ -52,12 +52,13 @@ class InverseHessian:
             place = {"dtype": step.dtype, "device": self.backend.device}
             self._steps = xp.zeros((n_pairs, step.size), **place)
             self._turns = xp.zeros((n_pairs, step.size), **place)
+            self._products = np.zeros((n_pairs, n_pairs))
         slot = self._n_seen % self._steps.shape[0]
         self._steps[slot, :] = xp.reshape(step, (-1,)) / bend**0.5
         self._turns[slot, :] = xp.reshape(turn, (-1,)) / bend**0.5
         self._n_seen += 1
         self._n_pairs = min(self._n_seen, self._steps.shape[0])
-        self._refresh()
+        self._refresh(slice(slot, slot + 1))
 
     def times(self, gradient: Array) -> Array:
         """Return the product with a gradient of shape (n_outputs, size)."""
@@ -86,9 +87,11 @@ class InverseHessian:
     def _pairs(self) -> tuple[Array, Array]:
         return self._steps[: self._n_pairs, :], self._turns[: self._n_pairs, :]
 
-    def _refresh(self) -> None:
+    def _refresh(self, changed: slice) -> None:
+        """Multiply some turns with the steps, of which only their elders count."""
         xp, (steps, turns) = self.backend.xp, self._pairs()
-        products: HostArray = self.backend.to_host(steps @ turns.T).astype(float)
+        products = self._products[: self._n_pairs, : self._n_pairs]
+        products[:, changed] = self.backend.to_host(steps @ turns[changed, :].T)
         # A lower penalty can leave a pair with nothing but rounding.
         if products.diagonal().min() < 1e-5:
             self._n_pairs = self._n_seen = 0

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from skboost._llboost.arrays.backend import Array
+from skboost._llboost.arrays.backend import Array, block_slices
 from skboost._llboost.solvers.convex.metric import find_metric
 from skboost._llboost.solvers.convex.minimiser import Step
 from skboost._llboost.solvers.convex.quadratic import Quadratic
@@ -29,11 +29,7 @@ class LeastSquares(Quadratic):
         super().__init__(metric, metric.energy, pull, [protected], backend)
 
     def path(self) -> Iterator[Step]:
-        backend, xp, energy = (
-            self.problem.backend,
-            self.problem.backend.xp,
-            self.metric.energy,
-        )
+        backend, xp, energy = self.backend, self.backend.xp, self.energy
         roots, largest = xp.sqrt(self._weights), self.metric.largest
         scaled, groups = self._features * roots[:, None], self.problem.new.groups
         # Groups of one size are held out side by side.
@@ -47,28 +43,39 @@ class LeastSquares(Quadratic):
         back = backend.asarray(np.argsort(order), "int64")
         targets = backend.asarray(self.problem.new.targets)
         least = max(float(energy[0]) / 100, 1e-10 * largest)
-        for exponent in np.arange(np.log10(30 * largest), np.log10(least), -0.25):
-            inverse = 1 / (energy + (penalty := float(10**exponent)))
-            point = self.pull * inverse
-            errors = ((self._errors + point @ self._features.T) * roots).T
+        penalties = 10 ** np.arange(np.log10(30 * largest), np.log10(least), -0.25)
+        # So are the penalties of a small problem.
+        for some in block_slices(len(penalties), 4 * (scaled.size + targets.size)):
+            inverse = 1 / (energy + backend.asarray(penalties[some, None, None]))
+            points = self.pull * inverse
+            errors = (self._errors + backend.times(points, self._features.T)) * roots
             parts = [
-                self._held_out(block, inverse, _gather(errors, rows, xp))
+                self._held_out(
+                    block, inverse[:, None, ...], _gather(errors.mT, rows, xp)
+                )
                 for block, rows in zip(blocks, batches, strict=True)
             ]
-            held_out = xp.take(xp.concat(parts), back, axis=0).T / roots
-            yield Step(penalty, self.metric.restore(point), targets + held_out)
+            held_out = (
+                targets + xp.take(xp.concat(parts, axis=1), back, axis=1).mT / roots
+            )
+            for i, penalty in enumerate(penalties[some].tolist()):
+                yield Step(
+                    penalty, self.metric.restore(points[i, ...]), held_out[i, ...]
+                )
 
     def _held_out(self, rows: Array, inverse: Array, errors: Array) -> Array:
         """Return the errors that each group would have, had it been left out.
 
-        ``rows`` has the shape (n_groups, n_rows, size), and ``errors`` one column for
-        each output. Of two equal forms this solves the smaller.
+        ``rows`` has the shape (n_groups, n_rows, size). ``errors`` has a first axis for
+        penalties, and a last for outputs. Of two equal forms this solves the smaller.
         """
-        backend, xp = self.problem.backend, self.problem.backend.xp
-        _, n_rows, size = rows.shape
+        backend, xp, (_, n_rows, size) = self.backend, self.backend.xp, rows.shape
         eye = xp.eye(min(n_rows, size), dtype=xp.float64, device=backend.device)
         if n_rows == 1:
-            errors = errors / (1 - (rows[:, 0, :] ** 2 @ inverse))[:, None, None]
+            errors = (
+                errors
+                / (1 - inverse[:, 0, 0, :] @ (rows[:, 0, :] ** 2).T)[..., None, None]
+            )
         elif n_rows <= size:
             errors = xp.linalg.solve(eye - (rows * inverse) @ rows.mT, errors)
         else:
@@ -76,9 +83,9 @@ class LeastSquares(Quadratic):
             errors = errors + rows @ xp.linalg.solve(
                 eye - rows.mT @ rows, rows.mT @ errors
             )
-        return xp.reshape(errors, (-1, errors.shape[2]))
+        return xp.reshape(errors, (errors.shape[0], -1, errors.shape[-1]))
 
 
 def _gather(matrix: Array, rows: Array, xp: Array) -> Array:
-    taken = xp.take(matrix, xp.reshape(rows, (-1,)), axis=0)
-    return xp.reshape(taken, (*rows.shape, matrix.shape[1]))
+    taken = xp.take(matrix, xp.reshape(rows, (-1,)), axis=-2)
+    return xp.reshape(taken, (*matrix.shape[:-2], *rows.shape, -1))

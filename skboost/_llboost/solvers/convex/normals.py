@@ -53,14 +53,7 @@ class NormalsByOutput(Normals):
     def __init__(
         self, features: Features, up: HostArray, down: HostArray, n_outputs: int
     ) -> None:
-        self.backend, xp, matrix = (
-            features.backend,
-            features.backend.xp,
-            features.matrix,
-        )
-        # Flattening lays each row out in one piece, which makes taking rows fast.
-        matrix = xp.reshape(xp.reshape(matrix, (-1,)), matrix.shape)
-        self.features = Features(matrix, self.backend)
+        self.features, self.backend = features, features.backend
         ends, n_rows = np.r_[up, down], len(up)
         # The ends that are outputs, in their order. The others follow.
         order = np.argsort(np.where(ends < 0, n_outputs, ends), kind="stable")

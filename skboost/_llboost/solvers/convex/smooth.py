@@ -94,11 +94,16 @@ class SmoothLoss(Minimiser):
             InverseHessian(backend.asarray(energy, dtype), backend),
         )
         scores = backend.asarray(self.held_out.new.scores)
+        easy = False
         for penalty in map(float, largest * 10 ** np.arange(0, -8.1, -0.5)):
             before = descent.n_steps
-            points = descent.minimise(penalty / scale, PATH_TOLERANCE)
-            if descent.n_steps == before and penalty < largest:
-                return  # the price of drift, and no longer the ridge, holds the step
+            if easy:  # one step sufficed last time, so take this one on trust
+                points = descent.guess(penalty / scale)
+            else:
+                points = descent.minimise(penalty / scale, PATH_TOLERANCE)
+                if descent.n_steps == before and penalty < largest:
+                    return  # the price of drift holds the step now, and not the ridge
+            easy = descent.n_steps == before + 1
             self.n_steps += descent.n_steps - before
             last = self.metric.restore(backend.asarray(points[-n_outputs:, :]) / unit)
             yield Step(penalty, last, scores + split.changes(features, points, last))
