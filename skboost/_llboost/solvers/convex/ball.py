@@ -21,7 +21,7 @@ def minimise_in_ball(
 
     If even the largest penalty leaves it longer, that minimiser is returned.
     """
-    xp, largest = backend.xp, minimiser.metric.largest or 1.0
+    xp, largest = backend.xp, minimiser.eigenbasis.largest or 1.0
     points: dict[float, Array] = {}
 
     def excess(log_penalty: float) -> float:

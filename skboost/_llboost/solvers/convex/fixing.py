@@ -6,7 +6,7 @@ import numpy as np
 
 from skboost._llboost.arrays.backend import Array, Backend, HostArray
 from skboost._llboost.solvers.convex.ball import minimise_in_ball
-from skboost._llboost.solvers.convex.metric import Metric, find_metric
+from skboost._llboost.solvers.convex.eigenbasis import Eigenbasis, find_eigenbasis
 from skboost._llboost.solvers.convex.projection import Infeasible
 from skboost._llboost.solvers.convex.quadratic import Quadratic
 from skboost._llboost.solvers.problem import FixedRows, NewRows, PricedRows
@@ -33,12 +33,14 @@ def _drift_from(
     """Return the squared drift of some rows from where ``start`` puts them."""
     parts = [(rows.features, rows.weights) for rows in (protected, learned) if rows]
     if protected is None:
-        metric = Metric(backend.zeros(start.shape[1]) + 1, None, [], 1.0)
+        eigenbasis = Eigenbasis(backend.zeros(start.shape[1]) + 1, None, [], 1.0)
     else:
-        metric = find_metric(parts)
-    floor = FLOOR * float(np.quantile(backend.to_host(metric.energy), 0.9))
-    energy = metric.energy + (max(floor, 1e-10 * metric.largest) or 1.0)
-    return Quadratic(metric, energy, metric.rotate(start) * energy, sets, backend)
+        eigenbasis = find_eigenbasis(parts)
+    floor = FLOOR * float(np.quantile(backend.to_host(eigenbasis.energy), 0.9))
+    energy = eigenbasis.energy + (max(floor, 1e-10 * eigenbasis.largest) or 1.0)
+    return Quadratic(
+        eigenbasis, energy, eigenbasis.rotate(start) * energy, sets, backend
+    )
 
 
 def fix_rows(

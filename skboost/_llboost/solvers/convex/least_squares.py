@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from skboost._llboost.arrays.backend import Array, block_slices
-from skboost._llboost.solvers.convex.metric import find_metric
+from skboost._llboost.solvers.convex.eigenbasis import find_eigenbasis
 from skboost._llboost.solvers.convex.minimiser import Step
 from skboost._llboost.solvers.convex.quadratic import Quadratic
 from skboost._llboost.solvers.problem import Problem
@@ -20,17 +20,26 @@ class LeastSquares(Quadratic):
         backend, new, protected = problem.backend, problem.new, problem.protected
         parts = [(rows.features, rows.weights) for rows in (new, protected) if rows]
         self.problem = self.held_out = problem
-        metric = find_metric(parts)
-        self._features = new.features.rotated(metric.rotation).formed().matrix
+        eigenbasis = find_eigenbasis(parts)
+        self._features = new.features.rotated(eigenbasis.rotation).formed().matrix
         self._errors = backend.asarray(new.scores - new.targets)
         self._weights = backend.asarray(new.weights)
-        # Protected rows start with no error, so they pull only through the metric.
+        # Protected rows start with no error, so they count only in the Gram matrix.
         pull = -(self._errors * self._weights) @ self._features
-        super().__init__(metric, metric.energy, pull, [protected], backend)
+        super().__init__(eigenbasis, eigenbasis.energy, pull, [protected], backend)
+
+    def polish(self, step: Step) -> Array:
+        """Return the minimiser for a step of the path."""
+        return self.minimise(step.penalty)
+
+    def quadratic(self) -> Quadratic:
+        """Return the objective, which is its own second order."""
+        return self
 
     def path(self) -> Iterator[Step]:
+        """Yield falling penalties, solved with no constraint."""
         backend, xp, energy = self.backend, self.backend.xp, self.energy
-        roots, largest = xp.sqrt(self._weights), self.metric.largest
+        roots, largest = xp.sqrt(self._weights), self.eigenbasis.largest
         scaled, groups = self._features * roots[:, None], self.problem.new.groups
         # Groups of one size are held out side by side.
         sizes = np.bincount(groups)[groups]
@@ -60,7 +69,7 @@ class LeastSquares(Quadratic):
             )
             for i, penalty in enumerate(penalties[some].tolist()):
                 yield Step(
-                    penalty, self.metric.restore(points[i, ...]), held_out[i, ...]
+                    penalty, self.eigenbasis.restore(points[i, ...]), held_out[i, ...]
                 )
 
     def _held_out(self, rows: Array, inverse: Array, errors: Array) -> Array:

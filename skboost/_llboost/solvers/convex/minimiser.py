@@ -1,16 +1,12 @@
 """What choosing gamma, and finding a given one, need of an optimiser."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
 
 from skboost._llboost.arrays.backend import Array
-from skboost._llboost.solvers.convex.metric import Metric
+from skboost._llboost.solvers.convex.eigenbasis import Eigenbasis
 from skboost._llboost.solvers.problem import FixedRows, PricedRows
-
-if TYPE_CHECKING:
-    from skboost._llboost.solvers.convex.quadratic import Quadratic
 
 
 @dataclass(frozen=True)
@@ -25,7 +21,7 @@ class Step:
 class Minimiser(ABC):
     """Minimises a convex objective plus ``penalty / 2`` times the squared norm."""
 
-    metric: Metric
+    eigenbasis: Eigenbasis
     #: The relative error of ``minimise``.
     accuracy: float
     #: That of the last point returned.
@@ -37,25 +33,13 @@ class Minimiser(ABC):
     def minimise(self, penalty: float) -> Array:
         """Return the minimiser under the constraints: (n_outputs, size)."""
 
-    @abstractmethod
-    def quadratic(self) -> "Quadratic":
-        """Return the objective to second order around the last point returned."""
-
-    def polish(self, step: Step) -> Array:
-        """Return the minimiser for a step of the path."""
-        return self.minimise(step.penalty)
-
-    def path(self) -> Iterator[Step]:
-        """Yield falling penalties. They are solved roughly, and with no constraint."""
-        raise NotImplementedError
-
 
 def rotated_sets(
-    sets: Sequence[PricedRows | FixedRows | None], metric: Metric
+    sets: Sequence[PricedRows | FixedRows | None], eigenbasis: Eigenbasis
 ) -> list[PricedRows | FixedRows]:
-    """Return those that are there, in the metric's coordinates."""
+    """Return those that are there, in the eigenbasis's coordinates."""
     return [
-        replace(rows, features=rows.features.rotated(metric.rotation))
+        replace(rows, features=rows.features.rotated(eigenbasis.rotation))
         for rows in sets
         if rows is not None
     ]

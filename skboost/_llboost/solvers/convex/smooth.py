@@ -11,9 +11,9 @@ from skboost._llboost.arrays.backend import Array, HostArray, block_slices
 from skboost._llboost.arrays.features import Features
 from skboost._llboost.arrays.rows import count_entries
 from skboost._llboost.solvers.convex.descent import Descent, Objective
+from skboost._llboost.solvers.convex.eigenbasis import find_eigenbasis
 from skboost._llboost.solvers.convex.folds import Folds, OneSplit, split_for
 from skboost._llboost.solvers.convex.hessian import InverseHessian
-from skboost._llboost.solvers.convex.metric import find_metric
 from skboost._llboost.solvers.convex.minimiser import Minimiser, Step, rotated_sets
 from skboost._llboost.solvers.convex.projection import Projection
 from skboost._llboost.solvers.convex.quadratic import Quadratic
@@ -48,9 +48,9 @@ class SmoothLoss(Minimiser):
             each = link.drift_curvature if scores is None else self._curvature(scores)
             self._drift_weights = protected.weights * each
             parts.append((protected.features, self._drift_weights))
-        self.metric = find_metric(parts)
-        self._new = new.features.rotated(self.metric.rotation)
-        self._sets = rotated_sets([protected], self.metric)
+        self.eigenbasis = find_eigenbasis(parts)
+        self._new = new.features.rotated(self.eigenbasis.rotation)
+        self._sets = rotated_sets([protected], self.eigenbasis)
         self._descent: Descent | None = None
 
         n_entries = sum(count_entries(rows.matrix) for rows, _ in parts)
@@ -64,30 +64,35 @@ class SmoothLoss(Minimiser):
         return self._descend(start, penalty, self.accuracy)
 
     def polish(self, step: Step) -> Array:
-        start = self.metric.rotate(step.coordinates)
+        """Return the minimiser for a step of the path."""
+        start = self.eigenbasis.rotate(step.coordinates)
         return self._descend(start, step.penalty, POLISH_TOLERANCE)
 
     def quadratic(self) -> Quadratic:
+        """Return the objective to second order around the last point returned."""
         assert self._descent is not None
         energy = 1 / self._descent.hessian.diagonal - self.penalty
         pull = self._descent.point * (energy + self.penalty)
         sets = [self.problem.protected]
-        return Quadratic(self.metric, energy, pull, sets, self.backend)
+        return Quadratic(self.eigenbasis, energy, pull, sets, self.backend)
 
     def path(self) -> Iterator[Step]:
+        """Yield falling penalties, solved roughly and with no constraint."""
         backend, new = self.backend, self.problem.new
         large = count_entries(new.features.matrix) > layout.SINGLE_PRECISION_ENTRIES
         dtype = "float32" if large else "float64"
         # In these units weights, rows and curvature are near 1, as float32 needs.
-        weight, largest = float(new.weights.mean()), self.metric.largest
+        weight, largest = float(new.weights.mean()), self.eigenbasis.largest
         unit = (largest / weight / len(new.weights)) ** 0.5
         split, scale = self._split, weight * unit**2
         learned, shares = split.learned()
-        features = learned.features.rotated(self.metric.rotation).formed(dtype, unit)
+        features = learned.features.rotated(self.eigenbasis.rotation).formed(
+            dtype, unit
+        )
         loss = self._loss(
             features, learned.scores, learned.targets, shares / weight, dtype
         )
-        n_outputs, energy = len(new.scores), self.metric.energy / scale
+        n_outputs, energy = len(new.scores), self.eigenbasis.energy / scale
         descent = Descent(
             _add(loss, self._quadratic_price(dtype, unit, weight)),
             backend.zeros(len(shares) * n_outputs, features.size, dtype=dtype),
@@ -105,13 +110,15 @@ class SmoothLoss(Minimiser):
                     return  # the price of drift holds the step now, and not the ridge
             easy = descent.n_steps == before + 1
             self.n_steps += descent.n_steps - before
-            last = self.metric.restore(backend.asarray(points[-n_outputs:, :]) / unit)
+            last = self.eigenbasis.restore(
+                backend.asarray(points[-n_outputs:, :]) / unit
+            )
             yield Step(penalty, last, scores + split.changes(features, points, last))
 
     def _descend(self, start: Array, penalty: float, tolerance: float) -> Array:
         """Solve the exact problem; ``start`` counts only on the first call."""
         if self._descent is None:
-            hessian = InverseHessian(self.metric.energy, self.backend)
+            hessian = InverseHessian(self.eigenbasis.energy, self.backend)
             hessian.set_penalty(penalty)
             project = Projection(self._sets, self.backend)
             start = project(start, hessian)
@@ -120,7 +127,7 @@ class SmoothLoss(Minimiser):
         point = self._descent.minimise(penalty, tolerance)
         self.n_steps += self._descent.n_steps - before
         self.penalty, self.converged = penalty, self._descent.converged
-        return self.metric.restore(point)
+        return self.eigenbasis.restore(point)
 
     @cached_property
     def _objective(self) -> Objective:
@@ -187,9 +194,9 @@ class SmoothLoss(Minimiser):
         self, dtype: str, unit: float, weight: float
     ) -> Callable[[Array], Array]:
         """Return the product with the protected rows' Gram matrix, by curvature."""
-        backend, rotation = self.backend, self.metric.rotation
+        backend, rotation = self.backend, self.eigenbasis.rotation
         if rotation is not None:
-            gram = rotation.T @ self.metric.grams[1] @ rotation / (weight * unit**2)
+            gram = rotation.T @ self.eigenbasis.grams[1] @ rotation / (weight * unit**2)
             matrix = backend.asarray(gram, dtype)
             return lambda point: point @ matrix
         features = self._sets[0].features.formed(dtype, unit)

@@ -22,7 +22,8 @@ class ConvexSearch:
 
     def __init__(self, problem: Problem, gamma: float | None) -> None:
         kind = LeastSquares if isinstance(problem.link, Identity) else SmoothLoss
-        self.problem, self.gamma, self._minimiser = problem, gamma, kind(problem)
+        self._minimiser: LeastSquares | SmoothLoss = kind(problem)
+        self.problem, self.gamma = problem, gamma
         self._radius = math.inf if gamma is None else gamma
 
     def solve(
@@ -36,7 +37,7 @@ class ConvexSearch:
         if self.gamma is not None:
             point = self._in_ball(minimiser)
         else:
-            path = minimiser.path() if minimiser.metric.largest > 0 else ()
+            path = minimiser.path() if minimiser.eigenbasis.largest > 0 else ()
             self.choice = choice = choose_step(minimiser.held_out, path, record)
             if choice.index:
                 if choice.share < 1:
@@ -62,7 +63,7 @@ class ConvexSearch:
         # A penalised minimiser is within penalty * gamma^2 of the best in the ball.
         losses = row_losses(problem, backend.asarray(problem.new.scores))
         negligible = 1e-10 * abs(float(losses @ problem.new.weights))
-        least = min(negligible / gamma / gamma, minimiser.metric.largest)
+        least = min(negligible / gamma / gamma, minimiser.eigenbasis.largest)
         return self._shortened(minimise_in_ball(minimiser, gamma, least, backend))
 
     def _shortened(self, point: Array) -> Array:

@@ -10,7 +10,7 @@ from skboost._llboost.arrays.features import Features
 
 
 @dataclass(frozen=True)
-class Metric:
+class Eigenbasis:
     """The eigenvalues and eigenvectors of the sum of some ``grams``.
 
     Sparse rows with no basis are too wide for that. They keep their own coordinates,
@@ -31,7 +31,7 @@ class Metric:
         return point if self.rotation is None else point @ self.rotation.T
 
 
-def find_metric(parts: Sequence[tuple[Features, HostArray]]) -> Metric:
+def find_eigenbasis(parts: Sequence[tuple[Features, HostArray]]) -> Eigenbasis:
     """Diagonalise the summed Gram matrices of some weighted rows."""
     first = parts[0][0]
     backend, xp = first.backend, first.backend.xp
@@ -41,7 +41,7 @@ def find_metric(parts: Sequence[tuple[Features, HostArray]]) -> Metric:
         mean = sum(weights @ rows.matrix for rows, weights in parts)
         along = sum(weights @ (rows.matrix @ mean) ** 2 for rows, weights in parts)
         largest = max(np.max(energy), along / (np.sum(mean**2) or 1.0))
-        return Metric(backend.asarray(energy), None, [], float(largest))
+        return Eigenbasis(backend.asarray(energy), None, [], float(largest))
     grams = [rows.gram(weights) for rows, weights in parts]
     energy, rotation = xp.linalg.eigh(sum(grams))
-    return Metric(xp.abs(energy), rotation, grams, float(energy[-1]))
+    return Eigenbasis(xp.abs(energy), rotation, grams, float(energy[-1]))
