@@ -19,7 +19,9 @@ class Folds:
 
     def __init__(self, new: NewRows) -> None:
         self.held_out = new
-        self._marks = _deal(new, N_FOLDS) == np.arange(N_FOLDS + 1)[:, None]
+        self._marks = (
+            deal(new.groups, new.targets, N_FOLDS) == np.arange(N_FOLDS + 1)[:, None]
+        )
 
     def learned(self) -> tuple[NewRows, HostArray]:
         """Return the rows to learn from, and each problem's weights for them."""
@@ -42,7 +44,7 @@ class OneSplit:
     """One part of the rows is held out, which costs a fifth of what folds do."""
 
     def __init__(self, new: NewRows) -> None:
-        self._new, self._held = new, _deal(new, N_PARTS) == 0
+        self._new, self._held = new, deal(new.groups, new.targets, N_PARTS) == 0
         self.held_out = new.take(np.flatnonzero(self._held))
 
     def learned(self) -> tuple[NewRows, HostArray]:
@@ -63,10 +65,10 @@ def split_for(new: NewRows) -> Folds | OneSplit:
     return OneSplit(new) if many else Folds(new)
 
 
-def _deal(new: NewRows, n_parts: int) -> HostArray:
+def deal(groups: HostArray, targets: HostArray, n_parts: int) -> HostArray:
     """Deal the groups to the parts in turn, in the order of their targets."""
-    first = np.unique(new.groups, return_index=True)[1]
-    targets = new.targets[:, first]
+    first = np.unique(groups, return_index=True)[1]
+    targets = targets[:, first]
     if targets.dtype == bool:  # eight labels to a key, with the last one still foremost
         targets = np.packbits(targets, axis=0, bitorder="little")
-    return np.argsort(np.lexsort(targets))[new.groups] % n_parts
+    return np.argsort(np.lexsort(targets))[groups] % n_parts
