@@ -37,8 +37,9 @@ def fit_attributes(
     adds = settings.new_classes == "add"
     grown = with_classes(model, new, protected) if adds else None
     head = method.head.of(model if grown is None else grown, protected, new, settings)
-    with method.solver.backend(head, settings) as backend:
-        solver = method.solver(Job.of(head, settings, backend))
+    kind = method.solver_for(head)
+    with kind.backend(head, settings) as backend:
+        solver = kind(Job.of(head, settings, backend))
         patch = find_patch(solver)
         if picked and new.must_fix is None and grown is None:
             messages.warn_if_all_wrong(solver.job)

@@ -6,6 +6,7 @@ from typing import Any, Self
 from skboost._llboost.data.settings import Settings
 from skboost._llboost.feature_subspace import FeatureSubspace
 from skboost._llboost.fit.convex import ConvexSolver
+from skboost._llboost.fit.few_classes import FewClassesSolver
 from skboost._llboost.fit.random_search import RandomSolver
 from skboost._llboost.fit.solve import Solver
 from skboost._llboost.heads.base import Head
@@ -27,6 +28,11 @@ class Method:
         """Choose them for a model, fitted or not, from the estimator's parameters."""
         head = LinearHead if parameters["kernel"] is None else KernelHead
         return cls(head, SOLVERS[parameters["solver"]])
+
+    def solver_for(self, head: Head) -> type[Solver]:
+        """Return the solver, or a form of it that costs less for this head."""
+        few = self.solver is ConvexSolver and FewClassesSolver.suits(head)
+        return FewClassesSolver if few else self.solver
 
     def check_serves(self, parameters: dict[str, Any], **arguments: bool) -> None:
         """Raise for a parameter, or an argument of ``fit``, that either one refuses."""

@@ -33,6 +33,7 @@ class Cost:
     is_sparse: bool
     is_classifier: bool
     is_convex: bool
+    learns: bool
     settings: Settings
 
     @classmethod
@@ -61,6 +62,7 @@ class Cost:
             is_sparse=sparse.issparse(matrix),
             is_classifier=is_classifier,
             is_convex=convex,
+            learns=not head.new.sample.marks("must_fix").all(),
             settings=settings,
         )
 
@@ -91,7 +93,7 @@ class Cost:
         search = (
             n_formed * size * 2
             + k * (2 * self.n_new + (5 if self.is_classifier else 0) * n_old)
-            + k * size * 30 * folds
+            + k * size * (30 * folds if self.learns else 8)
             + convex * (2 * min(n * width, 2**18) + 2 * folds * min(k * n, 2**19))
         )
         return 8 * (max(self._subspace_entries, search, squares) + 8 * k * width)

@@ -103,10 +103,16 @@ class Scorer:
             self.metric = metrics.negative_loss(link, targets, new.weights, backend)
         elif self._identity is not None:
             self.metric = self._batched(scoring, link)
-        self.baseline = self.of_model(None)
+        self.baseline = self._score(None)
+        self._last: tuple[Step | None, float] = None, self.baseline
 
     def of_model(self, step: Step | None) -> float:
         """Score the real model, in its own precision."""
+        if step is not self._last[0]:
+            self._last = step, self._score(step)
+        return self._last[1]
+
+    def _score(self, step: Step | None) -> float:
         if self.metric is None:
             return self._call(self.head.scored(step), self.new.given.X)
         scores = self.new.scores

@@ -61,8 +61,8 @@ class AffineHead:
     @property
     def weights(self) -> HostArray:
         """The matrix W: ``coef`` in float64, then the intercept if there is one."""
-        columns = [self.coef, self.intercept] if self.has_intercept else [self.coef]
-        return np.column_stack(columns).astype(np.float64)
+        last = [self.intercept[:, None]] * self.has_intercept
+        return np.hstack([self.coef, *last], dtype=np.float64)
 
     @cached_property
     def terms(self) -> float:
@@ -85,16 +85,18 @@ class AffineHead:
 
     def perturbed_weights(self, perturbation: HostArray) -> tuple[HostArray, Any]:
         """Return the new coef and intercept, in the head's own shapes and precision."""
-        weights = (self.weights + perturbation).astype(self.coef.dtype)
         n_outputs, n_features = self.coef.shape
-        coef = np.ascontiguousarray(weights[:, :n_features])
+        # Summed in float64, but with no such copy of a large head.
+        coef = np.empty(self.coef.shape, self.coef.dtype)
+        np.add(self.coef, perturbation[:, :n_features], out=coef)
         if self._coef_is_flat:
             coef = coef[0]
         own = getattr(self.estimator, "intercept_", np.zeros(coef.shape[:-1]))
         if not self.has_intercept:
             return coef, np.zeros(np.shape(own), coef.dtype)[()]
         shape = np.shape(own) if np.size(own) == n_outputs else (n_outputs,)
-        return coef, weights[:, -1].copy().reshape(shape)[()]
+        intercept = (self.intercept + perturbation[:, -1]).astype(coef.dtype)
+        return coef, intercept.reshape(shape)[()]
 
     def perturbed(self, perturbation: HostArray) -> Any:
         """Return a head with the new weights, which may share state with the old."""

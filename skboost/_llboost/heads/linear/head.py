@@ -96,8 +96,7 @@ class LinearHead(WeightsHead):
         )
         matrices = matrix, self.new.matrix
         self._affine = affine = AffineHead(self._opened.head, *matrices)
-        self.weights, self.has_intercept = affine.weights, affine.has_intercept
-        self.n_outputs = len(self.weights)
+        self.n_outputs, self.has_intercept = len(affine.coef), affine.has_intercept
         self.protected = (
             rows if some is None else self._stored(rows, some, matrix, settings)
         )
@@ -106,11 +105,17 @@ class LinearHead(WeightsHead):
         )
         self.precision = max(precision_of(a.dtype) for a in (affine.coef, matrices[0]))
         self.terms, self.multilabel = affine.terms, affine.multilabel
-        self.scale = float(np.linalg.norm(self.weights)) / self.weights.shape[1] ** 0.5
+        width = matrix.shape[1] + self.has_intercept
+        self.scale = float(np.linalg.norm(self.weights)) / width**0.5
         if isinstance(self._opened, OpenedGLM):  # rounding grows with the predictions
             self.terms *= max(1.0, float(np.exp(self.scores(self.protected).max())))
         if settings.uses_protect:
             warn_of_other_scale(self.protected, self.new)
+
+    @property
+    def weights(self) -> HostArray:  # type: ignore[override]
+        """A copy in float64, which is too large to keep for a large head."""
+        return self._affine.weights
 
     def read(self, sample: Sample) -> HeadRows:
         X = wrappers.transform(self.model, sample.X)
@@ -118,7 +123,7 @@ class LinearHead(WeightsHead):
 
     def scores(self, rows: HeadRows, step: HostArray | None = None) -> HostArray:
         head = self._perturbed(step)
-        scores = np.empty((len(self.weights), rows.matrix.shape[0]))
+        scores = np.empty((self.n_outputs, rows.matrix.shape[0]))
         for block in row_blocks(rows.matrix, len(scores)):
             part = rows.matrix[block]
             if is_mapped(rows.matrix):
