@@ -141,8 +141,8 @@ class BaseStarEnsemble(DefaultsOnLoadMixin, MetaEstimatorMixin, BaseEstimator, A
         self, X: Any, y: Any, sample_weight: Any, groups: Any, plan: Plan
     ) -> Data:
         """Check the user's data, cut the folds, and fit the coding."""
+        from skboost._seeding import seeded
         from skboost._star.frozen import frozen_outputs
-        from skboost._star.seeding import seeded
 
         rows = as_rows(X)
         labels, coding, targets = self._read_targets(rows, y)

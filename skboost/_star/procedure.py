@@ -9,11 +9,11 @@ from sklearn.base import clone
 from skorch import NeuralNet
 from tqdm.auto import tqdm
 
+from skboost._seeding import seeded
 from skboost._star.criteria import class_weights
 from skboost._star.default_fit import DefaultNet
 from skboost._star.hull import Array, best_weights, mix_predictions, risk
 from skboost._star.plan import Data, History, Plan
-from skboost._star.seeding import seeded
 from skboost._star.skorch_fit import OwnNet
 
 

@@ -6,6 +6,7 @@ from itertools import chain
 import numpy as np
 from skorch import NeuralNet
 
+from skboost._seeding import seeded
 from skboost._star import nets
 from skboost._star.hull import Array
 from skboost._star.joint import Mixture
@@ -13,7 +14,6 @@ from skboost._star.members import Member, average_folds, check_finite
 from skboost._star.parallel import run_all
 from skboost._star.plan import Data, History, Plan, Progress, Trained
 from skboost._star.rows import take
-from skboost._star.seeding import seeded
 from skboost._star.training import Job, Trainer
 
 

@@ -64,11 +64,8 @@ class OpenedSkorch(Opened):
     def __init__(self, estimator: Any, X: Any) -> None:
         from skboost._llboost.heads.torch.last_layer import find_last_layer
 
-        if getattr(estimator, "threshold", 0.5) != 0.5:
-            raise refusal(estimator, "it has a threshold of its own")
-        if callable(estimator.predict_nonlinearity):
-            raise refusal(estimator, "it has a predict_nonlinearity of its own")
-        self.estimator = net = _copy_net(estimator)
+        check_is_plain_net(estimator)
+        self.estimator = net = copy_net(estimator)
         if net.get_params_for("iterator_valid").get("shuffle"):
             net.iterator_valid__shuffle = False
         self._last = find_last_layer(net.module_, lambda: self._run(X, first_only=True))
@@ -88,7 +85,7 @@ class OpenedSkorch(Opened):
 
     def closed(self, head: Any) -> Any:
         """Return a copy of the net, with a new last layer."""
-        net = _copy_net(self.estimator)
+        net = copy_net(self.estimator)
         self._last.write(net.module_, head.coef_, head.intercept_)
         return net
 
@@ -100,7 +97,16 @@ class OpenedSkorch(Opened):
             return next(outputs) if first_only else list(outputs)
 
 
-def _copy_net(net: Any) -> Any:
+def check_is_plain_net(estimator: Any) -> None:
+    """Refuse a skorch net that decides otherwise than its scores do."""
+    if getattr(estimator, "threshold", 0.5) != 0.5:
+        raise refusal(estimator, "it has a threshold of its own")
+    if callable(estimator.predict_nonlinearity):
+        raise refusal(estimator, "it has a predict_nonlinearity of its own")
+
+
+def copy_net(net: Any) -> Any:
+    """Return a deep copy of a skorch net."""
     from skboost._llboost.heads.torch.copies import copy_with
 
     # skorch's own copying goes through pickle, which refuses local classes.
