@@ -8,6 +8,7 @@ import os
 from pathlib import Path
 
 import numpy as np
+from scipy import ndimage
 from sklearn.datasets import get_data_home
 from tqdm.auto import trange
 
@@ -53,11 +54,16 @@ def embed(model_name, images):
     return np.concatenate(features)
 
 
-def load_features(model_name, part, n_images=None):
-    """Return float32 features and labels of the first ``n_images`` of ``part``."""
+def load_features(model_name, part, n_images=None, degrees=0):
+    """Return float32 features and labels of the first ``n_images`` of ``part``.
+
+    The images are first turned by ``degrees``.
+    """
     images, labels = (array[:n_images] for array in load_images(part))
-    cache = Path(get_data_home(), "skboost", f"{model_name}-{part}-{len(images)}.npy")
+    name = f"{model_name}-{part}-{len(images)}" + f"-{degrees}" * bool(degrees)
+    cache = Path(get_data_home(), "skboost", f"{name}.npy")
     if not cache.exists():
         cache.parent.mkdir(exist_ok=True)
-        np.save(cache, embed(model_name, images))
+        turned = ndimage.rotate(images, degrees, (1, 2), reshape=False, order=1)
+        np.save(cache, embed(model_name, turned))
     return np.load(cache), labels.astype(np.int64)

@@ -1,5 +1,7 @@
 """Which of a regressor's predictions changed, and a bound on the share that does."""
 
+import math
+
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from scipy import stats
@@ -34,3 +36,17 @@ def rate_bound(n_changed: int, n_rows: int) -> float:
     if n_changed == n_rows:
         return 1.0
     return float(stats.beta.ppf(CONFIDENCE, n_changed + 1, n_rows - n_changed))
+
+
+def most_changes(n_rows: int, limit: float) -> int:
+    """Return how many rows may change, for the rate's bound to be within ``limit``."""
+    most = int(stats.binom.ppf(1 - CONFIDENCE, n_rows, limit))
+    most -= bool(stats.binom.cdf(most, n_rows, limit) > 1 - CONFIDENCE)
+    if most < 0:
+        needed = math.ceil(math.log(1 - CONFIDENCE) / math.log1p(-limit))
+        raise ValueError(
+            f"max_change_rate={limit:g} needs a holdout of at least {needed:,} rows, "
+            f"and it has {n_rows:,}. Even then no row may change, so give several "
+            "times as many, or raise the limit."
+        )
+    return most

@@ -21,6 +21,8 @@ class HeadKeptWarning(UserWarning):
         ``must_fix`` are right already.
     "rounding"
         A patch was found, but would break the guarantee in the model's own precision.
+    "change_rate"
+        Every patch that gains changes more unseen rows than ``max_change_rate`` allows.
 
     With ``gamma=0`` the status is "zero_gamma", and there is no warning.
     """

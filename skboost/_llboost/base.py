@@ -15,12 +15,14 @@ from sklearn.utils import Tags, check_array, check_random_state, get_tags
 from sklearn.utils.metaestimators import available_if
 from sklearn.utils.validation import check_is_fitted, validate_data
 
+from skboost._change_rate import most_changes
 from skboost._llboost import validation
 from skboost._llboost.arrays.backend import HostArray, to_host
 from skboost._llboost.arrays.devices import gpu_holding
 from skboost._llboost.arrays.rows import FEATURE_FORMAT, is_mapped
 from skboost._llboost.arrays.stored import is_unread, rows_to_sample, with_known_length
 from skboost._llboost.data import rounds
+from skboost._llboost.data.holdout import check_unseen
 from skboost._llboost.data.samples import Sample, count_rows
 from skboost._llboost.data.settings import Settings
 from skboost._llboost.data.split import split
@@ -40,6 +42,8 @@ ANY_VALUES = {
     "ensure_all_finite": False,
     "allow_nd": True,
 }
+# What an estimator that an earlier release fitted would have had.
+ADDED_ATTRIBUTES = {"change_rate_": None, "change_rate_bound_": None}
 
 
 class HostScoreMixin:
@@ -100,6 +104,8 @@ class BaseLLBoost(DefaultsOnLoadMixin, MetaEstimatorMixin, BaseEstimator):
         max_drift: float | None = None,
         kernel: Any = None,
         length_scale: float | str = "auto",
+        holdout: Any = None,
+        max_change_rate: float | None = None,
     ) -> None:
         self.estimator = estimator
         self.solver = solver
@@ -115,6 +121,8 @@ class BaseLLBoost(DefaultsOnLoadMixin, MetaEstimatorMixin, BaseEstimator):
         self.max_drift = max_drift
         self.kernel = kernel
         self.length_scale = length_scale
+        self.holdout = holdout
+        self.max_change_rate = max_change_rate
 
     def fit(
         self,
@@ -286,14 +294,16 @@ class BaseLLBoost(DefaultsOnLoadMixin, MetaEstimatorMixin, BaseEstimator):
     ) -> dict[str, Any]:
         """Patch a frozen model against ``protect``, and keep the rows for next time."""
         protected: Sample | FeatureSubspace
-        columns.check_named_alike(self.estimator, self.protect, new.X)
+        columns.check_named_alike(self.estimator, self.protect, new.X, "protect")
         if isinstance(protected := self.protect, FeatureSubspace):
             names = getattr(self, "feature_names_in_", None)
             protected._check_columns(self.n_features_in_, names, "X")
         else:
             protected = Sample(self._check_rows(protected, "protect", self.estimator))
         rows = protected, new.present()
-        attributes = fit_attributes(self.estimator, *rows, method, settings)
+        attributes = fit_attributes(
+            self.estimator, *rows, method, settings, self._check_holdout(*rows)
+        )
         return attributes | {"validation_mask_": None, "_rounds": rounds.store(new)}
 
     def _fit_both(
@@ -307,8 +317,11 @@ class BaseLLBoost(DefaultsOnLoadMixin, MetaEstimatorMixin, BaseEstimator):
         """Fit the model on the protected rows unless it is frozen, and patch it."""
         if not wrappers.is_frozen(self._model()) and settings.new_classes == "error":
             self._task.check_compatible(old.y, new.y)
+        holdout = self._check_holdout(old, new)
         model = wrappers.fit_clone(self._model(), old)
-        fitted = fit_attributes(model, old, new, method, settings, picked=mask is None)
+        fitted = fit_attributes(
+            model, old, new, method, settings, holdout, picked=mask is None
+        )
         return fitted | {"validation_mask_": mask}
 
     def _fit_split(
@@ -333,6 +346,19 @@ class BaseLLBoost(DefaultsOnLoadMixin, MetaEstimatorMixin, BaseEstimator):
             if name in columns or not (name.endswith("_") or name == "_rounds")
         } | attributes
         return self
+
+    def _check_holdout(self, old: Sample | FeatureSubspace, new: Sample) -> Any:
+        if self.holdout is None:
+            return None
+        if wrappers.is_frozen(model := self._model()):
+            columns.check_named_alike(model, self.holdout, new.X, "holdout")
+        rows = self._check_rows(self.holdout, "holdout", model)
+        if self.max_change_rate is not None:
+            most_changes(count_rows(rows), self.max_change_rate)
+        for name, seen in (("protected", old), ("new", new)):
+            if isinstance(seen, Sample):
+                check_unseen(rows, seen.X, name)
+        return rows
 
     def _check_sample(
         self, X: Any, y: Any, weights: Any, suffix: str, *, reset: bool = False
@@ -366,6 +392,7 @@ class BaseLLBoost(DefaultsOnLoadMixin, MetaEstimatorMixin, BaseEstimator):
             return X  # a net's named inputs have no columns
         X = with_known_length(X)
         stays = name == "protect" and not raw and self._streams(X)
+        stays = stays or (name == "holdout" and is_unread(X))
         X = X if stays else to_host(X)
         table = is_table(X)
         # What stays in a file, on a GPU or on a cluster is checked as it is read.
@@ -378,7 +405,9 @@ class BaseLLBoost(DefaultsOnLoadMixin, MetaEstimatorMixin, BaseEstimator):
         except ValueError as error:
             if name in (None, "X"):
                 raise
-            unnamed = name == "protect" and not hasattr(self, "feature_names_in_")
+            unnamed = name in ("protect", "holdout") and not hasattr(
+                self, "feature_names_in_"
+            )
             hint = f" {columns.OUTER_PIPELINE}" if unnamed else ""
             raise ValueError(
                 f"{name} must have the columns of X. {error}{hint}"
@@ -417,10 +446,15 @@ class BaseLLBoost(DefaultsOnLoadMixin, MetaEstimatorMixin, BaseEstimator):
         state = dict(super().__getstate__())
         return state | {"estimator": wrappers.without_history(state.get("estimator"))}
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        added = ADDED_ATTRIBUTES if "estimator_" in state else {}
+        super().__setstate__(added | state)
+
     def __sklearn_clone__(self) -> Self:
         bare = object.__new__(type(self))
         # A copy would read a whole file, or double what a GPU holds.
-        shared = {"protect": self.protect} if is_unread(self.protect) else {}
+        rows = {"protect": self.protect, "holdout": self.holdout}
+        shared = {name: X for name, X in rows.items() if is_unread(X)}
         bare.__dict__ = self.__dict__ | dict.fromkeys(shared)
         twin = super(BaseLLBoost, bare).__sklearn_clone__().set_params(**shared)
         # Cloning would forget the fitted steps before a frozen head, and refit them.

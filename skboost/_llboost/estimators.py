@@ -45,6 +45,14 @@ class LLBoostRegressor(HostScoreMixin, RegressorMixin, BaseLLBoost):
         For the Euclidean distance r between standardised rows, over ``length_scale``,
         "laplacian" is exp(-r) and "rbf" is exp(-r²/2). A callable gets two matrices of
         such scaled rows, and returns a value for each pair.
+    holdout : {array-like, sparse matrix}, default=None
+        Unlabelled rows like those that the model serves, in the form of ``protect``.
+        They must be independent, and neither have trained the model nor be protected.
+        They play no part in learning, and give ``change_rate_``. A row changes if it
+        moves farther than ``max_drift``, or without that farther than rounding.
+    max_change_rate : float, default=None
+        With 95% confidence, at most this share of rows like those of ``holdout``
+        changes. The patch is held back as far as that takes.
 
     Other Parameters
     ----------------
@@ -72,7 +80,8 @@ class LLBoostRegressor(HostScoreMixin, RegressorMixin, BaseLLBoost):
     solver : {"convex", "random"}, default="convex"
         "convex" minimises the model's loss on the new rows, plus a penalty on the
         drift of the protected ones. "random" is the LLBoost paper's search: the best
-        of ``n_candidates`` random draws. It refuses ``must_fix`` and ``max_drift``.
+        of ``n_candidates`` random draws. It refuses ``must_fix``, ``max_drift`` and
+        ``max_change_rate``.
     n_candidates : int, default=10_000
         The random solver's number of draws for each gamma.
     device : {"auto", "cpu", "cuda", "cuda:N"}, default="auto"
@@ -90,11 +99,16 @@ class LLBoostRegressor(HostScoreMixin, RegressorMixin, BaseLLBoost):
         ``kernel`` it holds the model, and standardised protected and new rows.
     status_ : str
         "boosted", or why the model was kept: "no_direction", "weak_evidence",
-        "no_gain", "rounding" or "zero_gamma". All but the last come with a
-        :class:`~skboost.exceptions.HeadKeptWarning`, which explains them.
+        "no_gain", "rounding", "change_rate" or "zero_gamma". All but the last come with
+        a :class:`~skboost.exceptions.HeadKeptWarning`, which explains them.
     train_drift_ : float
         The largest absolute change of a protected output, measured on ``estimator_``.
         With a ``FeatureSubspace`` it is an upper bound.
+    change_rate_ : float or None
+        The share of ``holdout`` that ``estimator_`` changes. None without ``holdout``.
+    change_rate_bound_ : float or None
+        An exact 95% upper bound on that share among such rows. With
+        ``max_change_rate`` it is that limit.
     coef_, intercept_ : ndarray
         The patched head's weights, in its own shapes. Absent with a ``kernel``.
     perturbation_ : ndarray of shape (n_outputs, d)
@@ -212,6 +226,14 @@ class LLBoostClassifier(HostScoreMixin, ClassifierMixin, BaseLLBoost):
     new_classes : {"error", "add"}, default="error"
         What to do with labels that the model lacks. "add" gives each a new output,
         and no protected row goes over to it. It cannot be used with a ``kernel``.
+    holdout : {array-like, sparse matrix}, default=None
+        Unlabelled rows like those that the model serves, in the form of ``protect``.
+        They must be independent, and neither have trained the model nor be protected.
+        They play no part in learning, and give ``change_rate_``. A row changes with
+        its label.
+    max_change_rate : float, default=None
+        With 95% confidence, at most this share of rows like those of ``holdout``
+        changes. The patch is held back as far as that takes.
 
     Other Parameters
     ----------------
@@ -243,7 +265,7 @@ class LLBoostClassifier(HostScoreMixin, ClassifierMixin, BaseLLBoost):
         "convex" minimises the cross-entropy of the new rows, plus the KL divergence of
         the protected ones from their old probabilities. "random" is the LLBoost
         paper's search: the best of ``n_candidates`` random draws. It refuses
-        ``must_fix``, ``max_drift``, ``margin`` and new classes.
+        ``must_fix``, ``max_drift``, ``margin``, ``max_change_rate`` and new classes.
     n_candidates : int, default=10_000
         The random solver's number of draws for each gamma.
     device : {"auto", "cpu", "cuda", "cuda:N"}, default="auto"
@@ -277,7 +299,7 @@ class LLBoostClassifier(HostScoreMixin, ClassifierMixin, BaseLLBoost):
         ``preserve="labels"`` without a ``rank``.
     baseline_score_, best_score_, search_results_, n_iter_, validation_mask_
         As in :class:`LLBoostRegressor`.
-    device_, n_features_in_, feature_names_in_
+    change_rate_, change_rate_bound_, device_, n_features_in_, feature_names_in_
         As in :class:`LLBoostRegressor`.
 
     See Also
@@ -328,6 +350,8 @@ class LLBoostClassifier(HostScoreMixin, ClassifierMixin, BaseLLBoost):
         length_scale: float | str = "auto",
         margin: float | str = "auto",
         new_classes: str = "error",
+        holdout: Any = None,
+        max_change_rate: float | None = None,
     ) -> None:
         super().__init__(
             estimator,
@@ -344,6 +368,8 @@ class LLBoostClassifier(HostScoreMixin, ClassifierMixin, BaseLLBoost):
             max_drift=max_drift,
             kernel=kernel,
             length_scale=length_scale,
+            holdout=holdout,
+            max_change_rate=max_change_rate,
         )
         self.preserve = preserve
         self.margin = margin

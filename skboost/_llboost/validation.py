@@ -128,6 +128,10 @@ _RULES: dict[str, tuple[str, Callable[[Any], bool]]] = {
         "'auto' or a finite number > 0",
         lambda v: _is_one_of(v, "auto") or _is_between(v, 0, math.inf),
     ),
+    "max_change_rate": (
+        "None or a float in (0, 1)",
+        lambda v: v is None or _is_between(v, 0, 1),
+    ),
     "new_classes": ("'error' or 'add'", lambda v: _is_one_of(v, "error", "add")),
 }
 
@@ -141,11 +145,24 @@ def check_parameters(parameters: dict[str, Any]) -> None:
 
 
 def check_protect(parameters: dict[str, Any]) -> None:
-    """Raise for a ``protect`` that is no rows, or cannot give what is asked of it."""
-    protect = parameters["protect"]
-    pair = isinstance(protect, tuple) and len(protect) == 2
-    if pair and len(getattr(protect[0], "shape", ())) == 2:
-        raise ValueError("protect takes the rows alone, with no labels beside them.")
+    """Raise for a ``protect`` or ``holdout`` that cannot give what is asked of it."""
+    protect, holdout = parameters["protect"], parameters["holdout"]
+    for name, rows in (("protect", protect), ("holdout", holdout)):
+        pair = isinstance(rows, tuple) and len(rows) == 2
+        if pair and len(getattr(rows[0], "shape", ())) == 2:
+            raise ValueError(
+                f"{name} takes the rows alone, with no labels beside them."
+            )
+    if isinstance(holdout, FeatureSubspace):
+        raise ValueError(
+            "The rows of holdout are counted, and a FeatureSubspace does not hold "
+            "them. Set holdout to the rows."
+        )
+    if holdout is None and parameters["max_change_rate"] is not None:
+        raise ValueError(
+            "max_change_rate needs holdout: unlabelled rows like those that the model "
+            "serves, which neither trained it nor are protected."
+        )
     if not isinstance(protect, FeatureSubspace):
         return
     if parameters.get("preserve") == "labels":

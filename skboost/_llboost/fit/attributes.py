@@ -5,10 +5,12 @@ from typing import Any
 
 import numpy as np
 
+from skboost._change_rate import rate_bound
 from skboost._llboost.data.samples import Sample
 from skboost._llboost.data.settings import Settings
 from skboost._llboost.feature_subspace import FeatureSubspace
 from skboost._llboost.fit import messages
+from skboost._llboost.fit.change_rate import Holdout, limit_changes
 from skboost._llboost.fit.dispatch import Method
 from skboost._llboost.fit.job import Job
 from skboost._llboost.fit.patch import find_patch
@@ -27,6 +29,7 @@ def fit_attributes(
     new: Sample,
     method: Method,
     settings: Settings,
+    holdout: Any,
     *,
     picked: bool = True,
 ) -> dict[str, Any]:
@@ -40,16 +43,31 @@ def fit_attributes(
     kind = method.solver_for(head)
     with kind.backend(head, settings) as backend:
         solver = kind(Job.of(head, settings, backend))
-        patch = find_patch(solver)
+        unseen = None if holdout is None else Holdout(solver.job, holdout)
+        patch, limit = find_patch(solver), settings.max_change_rate
+        if unseen is not None and limit is not None and patch.step is not None:
+            patch = limit_changes(solver, patch, unseen, limit)
         if picked and new.must_fix is None and grown is None:
             messages.warn_if_all_wrong(solver.job)
         if patch.status not in ("boosted", "zero_gamma"):
             hint = " If rows of a new class are protected, take them out."
             cause = messages.why_kept(solver, patch)
             warn(cause + hint * (grown is not None), HeadKeptWarning)
-        attributes = _attributes(solver, patch)
-        del solver  # so that what it holds on a GPU can be given back
+        attributes = _attributes(solver, patch) | _change_rate(unseen, patch, limit)
+        del solver, unseen  # so that what they hold on a GPU can be given back
     return attributes
+
+
+def _change_rate(
+    holdout: Holdout | None, patch: Patch, limit: float | None
+) -> dict[str, Any]:
+    rate = bound = None
+    if holdout is not None:
+        n_changed = holdout.count(patch.model)
+        rate = n_changed / holdout.n_rows
+        # A patch that was picked for its count has only the limit as its bound.
+        bound = limit or rate_bound(n_changed, holdout.n_rows)
+    return {"change_rate_": rate, "change_rate_bound_": bound}
 
 
 def _attributes(solver: Solver, patch: Patch) -> dict[str, Any]:
@@ -61,10 +79,14 @@ def _attributes(solver: Solver, patch: Patch) -> dict[str, Any]:
     best = scorer.baseline if patch.step is None else scorer.of_model(patch.step)
     width = len(TRIAL_COLUMNS)
     trials = np.array([(*row, *[math.nan] * width)[:width] for row in patch.trials])
+    own, gamma = head.attributes(patch.step), job.gamma
+    if gamma is None:  # the random solver's sphere is larger than its projected step
+        norm = float(np.linalg.norm(own["perturbation_"]))
+        gamma = patch.gamma if patch.gamma and patch.step is not None else norm
     attributes = {
         "estimator_": patch.model,
         "status_": patch.status,
-        "gamma_": 0.0 if patch.step is None and job.gamma is None else patch.gamma,
+        "gamma_": gamma,
         "rank_": guarantee.rank,
         "spectrum_": guarantee.spectrum,
         "device_": job.backend.name,
@@ -73,7 +95,7 @@ def _attributes(solver: Solver, patch: Patch) -> dict[str, Any]:
         "best_score_": best,
         "search_results_": dict(zip(TRIAL_COLUMNS, trials.T.copy(), strict=True)),
         "train_drift_": patch.findings.drift,
-    } | head.attributes(patch.step)
+    } | own
     if head.classes is None:
         return attributes
     return attributes | {

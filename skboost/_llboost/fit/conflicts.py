@@ -61,6 +61,17 @@ def too_far(job: Job, own: HostArray, others: HostArray, norm: float) -> Conflic
     )
 
 
+def too_many_changes(job: Job, n_changed: int, n_rows: int, most: int) -> ConflictError:
+    """Return the error for fixes whose least step fails ``max_change_rate``."""
+    assert job.fixed is not None
+    return ConflictError(
+        f"The least step that fixes the rows changes {n_changed:,} of the {n_rows:,} "
+        f"rows of holdout, and max_change_rate={job.settings.max_change_rate:g} allows "
+        f"{most:,}. Fix fewer rows, raise max_change_rate, or give a larger holdout.",
+        _places(job, np.arange(len(job.fixed.sample))),
+    )
+
+
 def lost_to_rounding(
     job: Job, unfixed: Findings, rejected: Findings | None
 ) -> ConflictError:

@@ -1,6 +1,7 @@
 """The convex solver, as a solver of the loop."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
@@ -30,6 +31,8 @@ from skboost._warnings import warn
 
 # With more, scoring every step for the table would take a quarter of the search.
 MAX_SCORES = 2**24
+# The protected rows' weights on the way to the final step, which gives them 1.
+WAYPOINT_WEIGHTS = 64, 16, 4
 
 
 class ConvexSolver(WeightsSolver):
@@ -80,7 +83,7 @@ class ConvexSolver(WeightsSolver):
             trials.append(chosen)
         else:
             trials[search.choice.index] = (*chosen, *trials[search.choice.index][2:])
-        return replace(patch, step=within(step, gamma), gamma=gamma)
+        return replace(patch, step=within(step, gamma))
 
     def fix(self, patch: Patch) -> Patch:
         if patch.step is None:  # whatever was learned was turned down
@@ -97,11 +100,25 @@ class ConvexSolver(WeightsSolver):
             findings = self._working.check_next(again.step)
         return again
 
+    def waypoints(self, patch: Patch) -> Iterator[Patch]:
+        """Weigh the protected rows more, which costs less gain than shrinking does."""
+        learned, self._learned = self._learned, None
+        timid = replace(patch, step=None)
+        yield timid if self.job.fix is None else self.fix(timid)
+        if learned is None or self.problem.protected is None:
+            return
+        final = self._search
+        for weight in WAYPOINT_WEIGHTS:
+            self._search, self._learned = final.weighted(weight)
+            for rows in self._working.sets:
+                self._learned = self._search.constrain(rows)
+            point = self._learned if self.job.fix is None else self._fixed()
+            yield self._moved(timid, point)
+
     def _moved(self, patch: Patch, point: Array) -> Patch:
         if not (point.size and (step := self.coordinates.lift(point)).any()):
             return patch
-        gamma = self.job.gamma or float(np.linalg.norm(step))
-        return replace(patch, step=step, gamma=gamma)
+        return replace(patch, step=step)
 
     def _fixed(self) -> Array:
         """Move on from what was learned, by the least step that fixes the rows."""

@@ -108,7 +108,18 @@ def _no_gain(solver: Solver, patch: Patch) -> str:
     )
 
 
+def _change_rate(solver: Solver, patch: Patch) -> str:
+    settings, ways = solver.job.settings, "Raise it, or give a larger holdout."
+    if solver.job.head.classes is None and settings.max_drift is None:
+        ways = "Any move of a prediction is a change, unless max_drift allows it."
+    return (
+        "Every step that gains changes more rows of holdout than "
+        f"max_change_rate={settings.max_change_rate:g} allows, {KEPT}. {ways}"
+    )
+
+
 _EXPLAINED = {
+    "change_rate": _change_rate,
     "no_direction": _no_direction,
     "weak_evidence": _weak_evidence,
     "rounding": _rounding,

@@ -16,7 +16,7 @@ from skboost._llboost.solvers.random.search import solve_random
 from skboost._llboost.solvers.random.setup import Search
 
 _REFUSAL = 'The random solver does not support {}. Use solver="convex".'
-_OPTIONS = "must_fix", "max_drift", "margin", "new_classes='add'"
+_OPTIONS = "must_fix", "max_drift", "margin", "new_classes='add'", "max_change_rate"
 
 
 class RandomSolver(WeightsSolver):

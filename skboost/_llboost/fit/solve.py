@@ -25,7 +25,7 @@ class Patch:
     reason : str
         Why there is no step, if there is none.
     gamma : float
-        The limit on the step's norm that was given or chosen.
+        The limit on the step's norm that was chosen, if that is not the norm itself.
     trials : sequence of tuple
         The rows of ``search_results_``, which may stop short.
     evidence : Evidence or None
@@ -94,3 +94,11 @@ class Solver(ABC):
     def add(self, patch: Patch, findings: Findings) -> Patch | None:
         """Solve again with the rows that broke a promise; None if that cannot help."""
         return None
+
+    def waypoints(self, patch: Patch) -> Iterator[Patch]:
+        """Yield ever bolder patches that keep the promises, short of the final one.
+
+        The first is the least that fixes the job's fixed rows. ``add`` applies to the
+        latest.
+        """
+        yield Patch()

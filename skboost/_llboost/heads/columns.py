@@ -10,16 +10,17 @@ from sklearn.utils.extmath import row_norms
 
 from skboost._llboost.feature_subspace import FeatureSubspace
 from skboost._llboost.heads import wrappers
-from skboost._llboost.heads.base import HeadRows, ProtectedRows
+from skboost._llboost.heads.base import HeadRows
 from skboost._llboost.heads.linear.models import LinearClassifier, LinearRegressor
 from skboost._llboost.heads.linear.networks import is_skorch
 from skboost._llboost.subspace.sources import column_names
 from skboost._warnings import warn
 
 OUTER_PIPELINE = (
-    "A Pipeline around LLBoost transforms X, but never protect. Make the Pipeline the "
-    "head, as in LLBoostClassifier(FrozenEstimator(pipeline), protect=rows), or "
-    "transform protect yourself, and wrap the outer steps in FrozenEstimator."
+    "A Pipeline around LLBoost transforms X, but never protect or holdout. Make the "
+    "Pipeline the head, as in LLBoostClassifier(FrozenEstimator(pipeline), "
+    "protect=rows), or transform those rows yourself, and wrap the outer steps in "
+    "FrozenEstimator."
 )
 # Rows whose entries differ in size by more than this factor are on another scale.
 SCALE_FACTOR = 20
@@ -41,7 +42,7 @@ def check_names(head: Any, X: Any, what: str) -> None:
         )
 
 
-def check_named_alike(model: Any, protect: Any, X: Any) -> None:
+def check_named_alike(model: Any, protect: Any, X: Any, name: str) -> None:
     """Raise if ``protect`` alone names its columns, as a table before a transformer."""
     first = [*wrappers.transformers(model), wrappers.layers(model)[-1]][0]
     # Raw weights and nets were not fitted on rows, and so say nothing of names.
@@ -49,22 +50,22 @@ def check_named_alike(model: Any, protect: Any, X: Any) -> None:
         return
     if names_of(protect) and not (names_of(X) or hasattr(first, "feature_names_in_")):
         raise ValueError(
-            "protect has column names, but neither X nor the head has any, so it may "
+            f"{name} has column names, but neither X nor the head has any, so it may "
             f"have missed a transformer. {OUTER_PIPELINE} If its columns are the "
             "head's, in the same order, give it as an array."
         )
 
 
-def warn_of_other_scale(protected: ProtectedRows, new: HeadRows) -> None:
+def warn_of_other_scale(old: HeadRows, new: HeadRows, name: str) -> None:
     """Warn if the two sets' entries differ greatly in their root mean square."""
     if new.matrix.shape[0] < MIN_ROWS:
         return
     # Only all of a summary's rows together stand for the real ones.
-    most = MAX_ROWS if protected.has_rows else protected.n_rows
-    old_size, new_size = _size(protected, most), _size(new, MAX_ROWS)
+    most = MAX_ROWS if getattr(old, "has_rows", True) else len(old.sample)
+    old_size, new_size = _size(old, most), _size(new, MAX_ROWS)
     if 0 < SCALE_FACTOR * min(old_size, new_size) < max(old_size, new_size):
         warn(
-            f"protect is on another scale than X: its entries are about {old_size:.2g} "
+            f"{name} is on another scale than X: its entries are about {old_size:.2g} "
             f"in size, and those of X {new_size:.2g}. If it has missed a transformer, "
             f"the guarantee is for other rows than yours. {OUTER_PIPELINE}"
         )

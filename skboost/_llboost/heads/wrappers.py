@@ -83,7 +83,9 @@ def without_history(model: Any) -> Any:
     if "perturbation_" not in getattr(inner, "__dict__", ()):
         return model
     bare = object.__new__(type(inner))
-    vars(bare).update(vars(inner), estimator=None, protect=None, _rounds=None)
+    vars(bare).update(
+        vars(inner), estimator=None, protect=None, holdout=None, _rounds=None
+    )
     return FrozenEstimator(bare)
 
 

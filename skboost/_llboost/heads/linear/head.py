@@ -110,7 +110,7 @@ class LinearHead(WeightsHead):
         if isinstance(self._opened, OpenedGLM):  # rounding grows with the predictions
             self.terms *= max(1.0, float(np.exp(self.scores(self.protected).max())))
         if settings.uses_protect:
-            warn_of_other_scale(self.protected, self.new)
+            warn_of_other_scale(self.protected, self.new, "protect")
 
     @property
     def weights(self) -> HostArray:  # type: ignore[override]

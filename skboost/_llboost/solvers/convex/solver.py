@@ -2,7 +2,9 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cached_property
+from typing import Self
 
 from skboost._llboost.arrays.backend import Array
 from skboost._llboost.links.identity import Identity
@@ -13,6 +15,8 @@ from skboost._llboost.solvers.convex.quadratic import Quadratic
 from skboost._llboost.solvers.convex.selection import Choice, choose_step, row_losses
 from skboost._llboost.solvers.convex.smooth import SmoothLoss
 from skboost._llboost.solvers.problem import FixedRows, Problem
+
+POWER = 0.0
 
 
 class ConvexSearch:
@@ -44,7 +48,18 @@ class ConvexSearch:
                     self._radius = choice.share * self._norm(choice.step.coordinates)
                 point = self._shortened(minimiser.polish(choice.step))
         self.n_steps, self.converged = minimiser.n_steps, minimiser.converged
+        self._point: Array = point
         return point
+
+    def weighted(self, weight: float) -> tuple[Self, Array]:
+        """Return a search with heavier protected rows, and its point."""
+        problem, old = self.problem, self.problem.protected
+        assert old is not None
+        heavier = replace(problem, protected=replace(old, weights=weight * old.weights))
+        search = type(self)(heavier, None)
+        search._radius, start = self._radius, self._point * (1 / weight)
+        step = Step(self._minimiser.penalty * weight**POWER, start, None)
+        return search, search._shortened(search._minimiser.polish(step))
 
     def constrain(self, rows: FixedRows) -> Array:
         """Return a point that also keeps the constraints of all such rows so far."""

@@ -1,0 +1,75 @@
+"""Whether rows can stand for those that nobody listed."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import narwhals.stable.v2 as nw
+import numpy as np
+from scipy import sparse, stats
+
+from skboost._llboost.arrays.backend import HostArray, block_slices
+from skboost._llboost.arrays.stored import fetch_rows, is_unread
+from skboost._llboost.subspace.sources import is_table
+from skboost._warnings import warn
+
+REMEDY = "Give rows that neither trained the model nor are in this fit."
+
+
+def in_blocks(X: Any) -> Iterator[Any]:
+    """Yield rows that are in memory at once, and any others a block at a time."""
+    if not is_unread(X):
+        yield X
+        return
+    for rows in block_slices(*X.shape):
+        yield fetch_rows(X, rows)
+
+
+def check_unseen(holdout: Any, seen: Any, name: str) -> None:
+    """Raise if most of ``holdout`` is among the ``seen`` rows, and warn if much is.
+
+    In a table of few distinct values a fresh row is often a copy by chance: as often
+    as one of the seen rows has a copy among the others (Good, 1953).
+    """
+    keys, counts = np.unique(_keys(seen), return_counts=True)
+    copies = np.isin(_keys(holdout), keys)
+    by_chance = (counts[counts > 1].sum() + 1) / (counts.sum() + 1)
+    n_copies, n_rows = int(copies.sum()), len(copies)
+    excess = (n_copies / n_rows - by_chance) / (1 - by_chance or 1.0)
+    if stats.binom.sf(n_copies - 1, n_rows, by_chance) > 1e-4 and excess < 1:
+        return
+    found = f"{n_copies:,} of the {n_rows:,} rows of holdout are {name} rows"
+    if excess > 0.5:
+        raise ValueError(f"{found}, so it says nothing of unseen ones. {REMEDY}")
+    if excess > 0.05:
+        warn(f"{found}, so the change rate on unseen rows may be higher. {REMEDY}")
+
+
+def _keys(X: Any) -> HostArray:
+    """Return a number for each row, the same for equal rows in any container."""
+    if isinstance(X, Mapping):
+        return np.sum([_keys(X[name]) for name in X], axis=0)
+    if is_unread(X):
+        return np.concatenate([_keys(block) for block in in_blocks(X)])
+    if is_table(X):
+        columns = nw.from_native(X, eager_only=True).iter_columns()
+        bits = np.column_stack([_bits(column.to_numpy()) for column in columns])
+    elif sparse.issparse(X):
+        bits = sparse.csr_array(X, copy=True)
+        bits.data = _bits(bits.data)
+    else:
+        values = np.asarray(X, dtype=None if hasattr(X, "shape") else object)
+        bits = _bits(values.reshape(len(values), -1))
+    return bits @ np.random.default_rng(0).integers(
+        2**63, size=bits.shape[1], dtype="u8"
+    )
+
+
+def _bits(values: HostArray) -> HostArray:
+    """Return an integer for each value, which is 0 for 0. Numbers count in float32."""
+    try:
+        with np.errstate(over="ignore"):
+            numbers = np.nan_to_num(values.astype(np.float32) + 0, nan=np.pi)
+    except (TypeError, ValueError):  # words, or records
+        words = [hash(str(value)) for value in values.flat]
+        return np.reshape(words, values.shape).astype(np.uint64)
+    return numbers.view(np.uint32).astype(np.uint64)

@@ -1,0 +1,160 @@
+"""Counting the unseen rows that a patch changes, and holding their share to a limit.
+
+The limit is kept by fixed-sequence testing (Angelopoulos and others, "Learn then
+Test"). The patches are laid out without a look at the holdout, and tested in order
+until one fails. With 95% confidence all that passed are within the limit at once, so
+any of them may be returned.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import cached_property
+from itertools import chain
+from typing import Any
+
+import numpy as np
+
+from skboost._change_rate import most_changes, moved_rows
+from skboost._llboost.arrays.backend import HostArray
+from skboost._llboost.data.holdout import in_blocks
+from skboost._llboost.data.samples import Sample
+from skboost._llboost.fit import conflicts
+from skboost._llboost.fit.job import Job
+from skboost._llboost.fit.patch import keep_promises
+from skboost._llboost.fit.solve import Patch, Solver
+from skboost._llboost.fit.verify import unchanged, verify
+from skboost._llboost.heads.base import HeadRows, Step
+from skboost._llboost.heads.columns import warn_of_other_scale
+from skboost._llboost.heads.linear.networks import as_net_input
+from skboost._llboost.links.base import DecisionLink
+
+# The path has this many patches on the straight line from one waypoint to the next.
+N_POINTS = 1024
+
+
+class Holdout:
+    """Unlabelled rows that play no part in learning."""
+
+    def __init__(self, job: Job, X: Any) -> None:
+        self.job, self._X = job, X
+        self._predictions = self._predict(job.head.patched(None))
+        self.n_rows = len(self._predictions)
+        if not job.head.takes_raw_rows:
+            first = job.head.read(Sample(next(in_blocks(X))))
+            warn_of_other_scale(first, job.head.new, "holdout")
+
+    def count(self, model: Any) -> int:
+        """Count the rows that a patched model changes, by its own ``predict``."""
+        old, new = self._predictions, self._predict(model)
+        if self.job.head.classes is not None:
+            return int((old != new).any(axis=1).sum())
+        return int(self._moved(old, new).sum())
+
+    def scores(self, step: Step | None) -> HostArray:
+        """Return the rows' scores after a step."""
+        return np.hstack([self.job.head.scores(rows, step) for rows in self._rows])
+
+    def changed(self, scores: HostArray) -> HostArray:
+        """Mark the rows that change if they get these scores."""
+        if isinstance(self.job.link, DecisionLink):
+            return (self._answers(scores) != self._old_answers).any(axis=1)
+        return self._moved(self._old_answers, self._answers(scores))
+
+    def _predict(self, model: Any) -> HostArray:
+        blocks = (model.predict(as_net_input(model, X)) for X in in_blocks(self._X))
+        return np.concatenate([np.reshape(each, (len(each), -1)) for each in blocks])
+
+    def _moved(self, old: HostArray, new: HostArray) -> HostArray:
+        if (limit := self.job.settings.max_drift) is None:
+            return moved_rows(old, new)
+        return ~(np.abs(new.astype(np.float64) - old) <= limit).all(axis=1)
+
+    def _answers(self, scores: HostArray) -> HostArray:
+        if isinstance(link := self.job.link, DecisionLink):
+            return link.decide(scores).T
+        return link.mean(scores, np).T.astype(self._predictions.dtype)
+
+    @cached_property
+    def _old_answers(self) -> HostArray:
+        return self._answers(self.scores(None))
+
+    @cached_property
+    def _rows(self) -> list[HeadRows]:
+        return [self.job.head.read(Sample(X)) for X in in_blocks(self._X)]
+
+
+def limit_changes(
+    solver: Solver, patch: Patch, holdout: Holdout, limit: float
+) -> Patch:
+    """Return the boldest patch on the way to ``patch`` that passes, verified."""
+    job, most = solver.job, most_changes(holdout.n_rows, limit)
+    passed, least = _passing(solver, patch, holdout, most)
+    for found in passed:
+        # A short step may gain too little to show on the new rows, but must not lose.
+        loses = job.judge.of_model(found.step) < job.judge.baseline
+        if found.step is None or (loses and job.fix is None):
+            continue
+        if found is not patch:
+            model = job.head.patched(found.step)
+            findings = verify(solver, model, found.step)
+            found = replace(found, model=model, findings=findings)
+        # The model's own rounding may tip a row that the scores did not.
+        if not found.findings.broken and holdout.count(found.model) <= most:
+            return found
+    if job.fix is not None and least.step is not None:
+        n_changed = holdout.count(job.head.patched(least.step))
+        raise conflicts.too_many_changes(job, n_changed, holdout.n_rows, most)
+    return unchanged(solver, replace(patch, reason="change_rate"))
+
+
+def _passing(
+    solver: Solver, patch: Patch, holdout: Holdout, most: int
+) -> tuple[Iterator[Patch], Patch]:
+    """Test the path. Return some patches that passed, last first, and its start."""
+    path: Iterator[Patch] = chain(solver.waypoints(patch), [patch])
+    if solver.job.head.protected.is_sample:  # the solver has not seen every row
+        path = (p if p is patch else keep_promises(solver, p) for p in path)
+    passed = [least := next(path)]
+    start = holdout.scores(least.step)
+    if holdout.changed(start).sum() > most:
+        return iter(()), least
+    for ahead in path:
+        end = holdout.scores(ahead.step)
+        reached = _walk(holdout.changed, start, end, most)
+        if reached < N_POINTS:
+            backs = sorted({reached - 1, reached * 7 // 8, reached // 2, reached})[::-1]
+            between = (_between(passed[-1], ahead, n) for n in backs if n > 0)
+            return chain(between, reversed(passed)), least
+        passed.append(ahead)
+        start = end
+    return reversed(passed), least
+
+
+def _walk(
+    changed: Callable[[HostArray], HostArray],
+    start: HostArray,
+    end: HostArray,
+    most: int,
+) -> int:
+    """Count the points from ``start`` to ``end`` that pass before the first that fails.
+
+    A row that is unchanged at two points is unchanged between them. So a whole stretch
+    passes if few enough rows change at either of its ends.
+    """
+    here, stride, marks = 0, N_POINTS, changed(start)
+    while here < N_POINTS and stride:
+        there = min(here + stride, N_POINTS)
+        ahead = changed(start + there / N_POINTS * (end - start))
+        if (ahead if stride == 1 else ahead | marks).sum() <= most:
+            here, stride, marks = there, 2 * stride, ahead
+        else:
+            stride //= 2
+    return here
+
+
+def _between(first: Patch, last: Patch, n_points: int) -> Patch:
+    """Return a patch between two. The promises are convex, so it keeps them too."""
+    share = n_points / N_POINTS
+    ends = (1 - share, first.step), (share, last.step)
+    steps = [weight * step for weight, step in ends if step is not None]
+    return replace(last, step=sum(steps[1:], steps[0]) if steps else None)
