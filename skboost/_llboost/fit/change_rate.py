@@ -67,7 +67,7 @@ class Holdout:
     def _moved(self, old: HostArray, new: HostArray) -> HostArray:
         if (limit := self.job.settings.max_drift) is None:
             return moved_rows(old, new)
-        return ~(np.abs(new.astype(np.float64) - old) <= limit).all(axis=1)
+        return ~(np.abs(new.astype(np.float64) - old).max(axis=1) <= limit)
 
     def _answers(self, scores: HostArray) -> HostArray:
         if isinstance(link := self.job.link, DecisionLink):

@@ -94,7 +94,7 @@ def test_fixes_hold_within_the_limit_or_are_a_conflict():
     wrong = np.flatnonzero(head.predict(X) != y)
     near = np.arange(60) == wrong[np.argmin(np.abs(X[wrong, 0] / X[wrong, 1]))]
     model = LLBoostClassifier(head, protect=old, holdout=holdout, max_change_rate=0.05)
-    model.partial_fit(X, y, must_fix=near)
+    model.set_params(margin=0.001).partial_fit(X, y, must_fix=near)
     assert model.score(X[near], y[near]) == 1
     assert 0.03 < compare_models(head, model, holdout).change_rate < 0.05
     model.partial_fit(*population(2)[3])
