@@ -223,6 +223,7 @@ class BaseLLBoost(DefaultsOnLoadMixin, MetaEstimatorMixin, BaseEstimator):
                 "This model does not hold the new rows that it was fitted on, so "
                 "partial_fit would forget them. Call fit on all of them once."
             )
+        rounds.check_protect(stored, self.protect)
         fixes = stored["must_fix"] is not None and stored["must_fix"].any()
         draft, method = self._draft(None, None, None, True if fixes else must_fix)
         settings, _ = draft._settings(method, X)
@@ -304,7 +305,8 @@ class BaseLLBoost(DefaultsOnLoadMixin, MetaEstimatorMixin, BaseEstimator):
         attributes = fit_attributes(
             self.estimator, *rows, method, settings, self._check_holdout(*rows)
         )
-        return attributes | {"validation_mask_": None, "_rounds": rounds.store(new)}
+        stored = rounds.store(new, self.protect)
+        return attributes | {"validation_mask_": None, "_rounds": stored}
 
     def _fit_both(
         self,
@@ -441,6 +443,12 @@ class BaseLLBoost(DefaultsOnLoadMixin, MetaEstimatorMixin, BaseEstimator):
         last = wrappers.layers(self.estimator)[-1]
         plain = self._method().solver.reads_in_passes and not is_network(last)
         return plain and is_unread(X) and rows_to_sample(X, 1) is not None
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        # Other rows may be given between rounds. Only overwriting them is a mistake.
+        if name == "protect" and (stored := vars(self).get("_rounds")):
+            self._rounds = stored | {"checksum": None}
+        super().__setattr__(name, value)
 
     def __getstate__(self) -> dict[str, Any]:
         state = dict(super().__getstate__())

@@ -88,8 +88,40 @@ def join_rows(parts: Sequence[Any]) -> Any:
     if any(map(sparse.issparse, parts)):
         return stack_rows(*parts)
     if all(map(nw.dependencies.is_into_dataframe, parts)):
-        return nw.concat(list(map(nw.from_native, parts))).to_native()
+        if nw.dependencies.is_pandas_dataframe(first):
+            return _join_pandas(parts)
+        return _join_tables([nw.from_native(part, eager_only=True) for part in parts])
     return np.concatenate(parts)
+
+
+def _join_pandas(parts: Sequence[Any]) -> Any:
+    """Keep a column categorical, which pandas does only if the categories are equal."""
+    pandas = nw.dependencies.get_pandas()
+    joined = pandas.concat(parts)
+    for name in joined.columns:
+        typed = [p[name].cat for p in parts if p[name].dtype.name == "category"]
+        if typed and joined[name].dtype.name != "category":
+            listed = [value for each in typed for value in each.categories]
+            values = dict.fromkeys([*listed, *joined[name].dropna()])
+            joined[name] = pandas.Categorical(
+                joined[name], list(values), typed[0].ordered
+            )
+    return joined
+
+
+def _join_tables(tables: list[Any]) -> Any:
+    """Join tables whose library wants each column to have one type."""
+    for name in tables[0].columns:
+        types = [table.schema[name] for table in tables]
+        if all(each == types[0] for each in types):
+            continue
+        common = nw.col(name).cast(nw.Float64)
+        if any(each in (nw.Categorical, nw.Enum) for each in types):
+            common = nw.col(name).cast(nw.String).cast(nw.Categorical)
+        elif any(each == nw.String for each in types):
+            common = nw.col(name).cast(nw.String)
+        tables = [table.with_columns(common) for table in tables]
+    return nw.concat(tables).to_native()
 
 
 def _is_labelled(X: Any) -> bool:

@@ -10,9 +10,11 @@ from numpy.testing import assert_allclose, assert_array_equal
 from problems import booster_for, fit_head, make_data
 from scipy import sparse
 from sklearn.base import clone
+from sklearn.ensemble import HistGradientBoostingRegressor
 from sklearn.frozen import FrozenEstimator
 
 from skboost import LLBoostClassifier
+from skboost._llboost.data import rounds
 from skboost.exceptions import ConflictError
 
 ROUNDS = np.split(np.arange(200), 5)
@@ -98,3 +100,47 @@ def test_pickles_grow_as_the_rows_do(chained):
     assert len(stored) < 1.15 * (data.X.nbytes + data.X_val.nbytes)
     loaded, last = pickle.loads(stored), (data.X_val[rows], data.y_val[rows])
     assert_allclose(clone(loaded).fit(*last).coef_, clone(model).fit(*last).coef_)
+
+
+@pytest.mark.parametrize("library", ["pandas", "polars"])
+def test_rounds_may_bring_their_own_categories(library):
+    def week(*towns):
+        town, size = np.resize(towns, 30), np.linspace(0, 1, 30)
+        X = pd.DataFrame({"town": pd.Categorical(town), "size": size})
+        if library == "polars":
+            X = pl.DataFrame(
+                {"town": pl.Series(town, dtype=pl.Enum(towns)), "size": size}
+            )
+        return X, size + 5 * (town == "c")
+
+    X, y = week("a", "b")
+    head = HistGradientBoostingRegressor(max_iter=3).fit(X, y)
+    model = booster_for(FrozenEstimator(head), protect=X, kernel="laplacian", gamma=30)
+    model.partial_fit(*week("c")).partial_fit(*week("d", "a", "c"))
+    assert "Categorical" in repr(model._rounds["X"]["town"].dtype)
+    assert model.score(*week("b", "c")) > 0.95
+
+
+def test_new_rows_in_a_file_are_copied(tmp_path):
+    data = make_data("regression")
+    week = np.memmap(tmp_path / "week", float, "w+", shape=(40, 50))
+    week[:] = data.X_val[:40]
+    model = frozen(data).partial_fit(week, data.y_val[:40])
+    week[:] = data.X_val[40:]
+    model.partial_fit(week, data.y_val[40:])
+    assert_allclose(model.coef_, clone(model).fit(data.X_val, data.y_val).coef_)
+
+
+@pytest.mark.parametrize("hold", [np.array, sparse.csr_array, pd.DataFrame])
+@pytest.mark.parametrize("most", [2**20, 200])
+def test_an_overwritten_protect_is_noticed(hold, most, monkeypatch):
+    monkeypatch.setattr(rounds, "MAX_SUMMED_CELLS", most)
+    data = make_data("regression")
+    model, new = frozen(data).set_params(protect=hold(data.X)), (data.X_val, data.y_val)
+    model = pickle.loads(pickle.dumps(model.partial_fit(*new))).partial_fit(*new)
+    rows = model.protect
+    rows *= 2
+    with pytest.raises(ValueError, match="overwritten"):
+        model.partial_fit(*new)
+    model.set_params(protect=rows).partial_fit(*new)
+    assert_allclose(model.predict(2 * data.X), model.estimator.predict(2 * data.X))
