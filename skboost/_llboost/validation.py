@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 from sklearn.utils import check_array
-from sklearn.utils.validation import check_is_fitted
 
 from skboost._llboost.arrays.backend import HostArray, to_host
 from skboost._llboost.arrays.devices import check_device
@@ -192,7 +191,7 @@ def check_fit_arguments(
         )
     head = wrappers.layers(model)[-1]
     if wrappers.is_frozen(model):
-        check_is_fitted(model)
+        wrappers.check_fitted(model)
         if X_val is None and protect is None:
             raise ValueError(
                 "A frozen head needs to know which rows to protect. Either call "

@@ -1,6 +1,7 @@
 """What every constraint offers. Scores have the shape (n_outputs, n_rows)."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from skboost._llboost.arrays.backend import Array, Backend, HostArray
@@ -8,10 +9,14 @@ from skboost._llboost.arrays.backend import Array, Backend, HostArray
 
 @dataclass(frozen=True)
 class Outputs:
-    """What a real model gives some rows. A regressor has no ``labels``."""
+    """What a real model gives some rows. A regressor has no ``labels``.
+
+    ``probabilities`` calls its ``predict_proba``, which only some promises need.
+    """
 
     scores: Array
     labels: Array | None = None
+    probabilities: Callable[[], HostArray] | None = None
 
 
 @dataclass(frozen=True)

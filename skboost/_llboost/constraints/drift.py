@@ -1,5 +1,7 @@
 """No protected output moves by more than a limit."""
 
+from collections.abc import Callable
+
 import numpy as np
 from array_api_compat import array_namespace
 
@@ -33,12 +35,24 @@ class MaxDrift(Constraint, LinearConstraint):
         return Inequalities(*pull_back(change), -self.limit * ones, self.cushion * ones)
 
 
-class MaxLogDrift(MaxDrift):
-    """The same for predictions whose logarithms are the scores."""
+class MaxResponseDrift(MaxDrift):
+    """The same for predictions that are some other function of the scores.
+
+    ``room`` gives how far each score may go, for a limit and a sign.
+    """
+
+    def __init__(
+        self,
+        limit: float,
+        rounding: float,
+        room: Callable[[HostArray, float, int], HostArray],
+    ) -> None:
+        super().__init__(limit, rounding)
+        self.room = room
 
     def on_rows(self, scores: HostArray, backend: Backend) -> LinearConstraint:
-        room = (self.limit - self.cushion) * np.exp(-scores)
-        return Within(-np.log1p(-np.minimum(room, 1 - 1e-15)), np.log1p(room), backend)
+        down, up = (self.room(scores, self.limit - self.cushion, s) for s in (-1, 1))
+        return Within(down, up, backend)
 
 
 class Within(LinearConstraint):

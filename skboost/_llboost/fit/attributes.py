@@ -16,6 +16,7 @@ from skboost._llboost.fit.job import Job
 from skboost._llboost.fit.patch import find_patch
 from skboost._llboost.fit.scoring import DistinctRows, Scorer
 from skboost._llboost.fit.solve import Patch, Solver
+from skboost._llboost.heads.encoders import warn_of_unknown_categories
 from skboost._llboost.heads.linear.new_classes import with_classes
 from skboost._warnings import warn
 from skboost.exceptions import HeadKeptWarning
@@ -40,6 +41,8 @@ def fit_attributes(
     adds = settings.new_classes == "add"
     grown = with_classes(model, new, protected) if adds else None
     head = method.head.of(model if grown is None else grown, protected, new, settings)
+    if picked:
+        warn_of_unknown_categories(model, new.X)
     kind = method.solver_for(head)
     with kind.backend(head, settings) as backend:
         solver = kind(Job.of(head, settings, backend))

@@ -72,7 +72,9 @@ class Holdout:
     def _answers(self, scores: HostArray) -> HostArray:
         if isinstance(link := self.job.link, DecisionLink):
             return link.decide(scores).T
-        return link.mean(scores, np).T.astype(self._predictions.dtype)
+        if (response := self.job.head.response) is not None:
+            scores = response.predict(scores)
+        return scores.T.astype(self._predictions.dtype)
 
     @cached_property
     def _old_answers(self) -> HostArray:

@@ -150,12 +150,15 @@ class ConvexSolver(WeightsSolver):
         priced = PricedRows(Features(matrix, job.backend), weights)
         if rows.is_sample:  # their constraints join as the checks find them broken
             return priced
-        if not by_row:  # then the promises do not depend on the old scores either
+        # Then the promises do not depend on the old scores either.
+        if not by_row and self.head.response is None:
             limits = (p for p in self.promises if isinstance(p, LinearConstraint))
             return replace(priced, constraints=tuple(limits))
         scores = self.head.scores(rows)
         constraints = linear_constraints(self.promises, scores, job.backend)
-        return replace(priced, scores=scores, constraints=constraints)
+        return replace(
+            priced, scores=scores if by_row else None, constraints=constraints
+        )
 
     def _reduce(self, reduction: Reduction, protected: PricedRows) -> Coordinates:
         if self.head.protected.is_sample:  # rows that come later need coordinates too

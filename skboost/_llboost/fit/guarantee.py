@@ -11,7 +11,7 @@ from skboost._llboost.arrays.features import Features
 from skboost._llboost.arrays.rows import Rows, column_range, precision_of, row_blocks
 from skboost._llboost.arrays.units import Units
 from skboost._llboost.constraints.base import Constraint, LinearConstraint
-from skboost._llboost.constraints.drift import MaxDrift, MaxLogDrift
+from skboost._llboost.constraints.drift import MaxDrift, MaxResponseDrift
 from skboost._llboost.constraints.labels import KEPT_MARGIN, KeepLabels
 from skboost._llboost.constraints.outputs import KeepOutputs
 from skboost._llboost.data.groups import group_rows
@@ -20,7 +20,6 @@ from skboost._llboost.fit.job import Job, allowed_rounding, sum_rounding
 from skboost._llboost.heads.base import WeightsHead
 from skboost._llboost.heads.linear.probing import spread_rows
 from skboost._llboost.links.base import DecisionLink
-from skboost._llboost.links.log import Log
 from skboost._llboost.subspace.directions import Subspace, find_subspace
 from skboost._llboost.subspace.summary import Summary
 
@@ -57,9 +56,11 @@ class Guarantee:
             assert isinstance(link, DecisionLink)
             lead = settings.margin_or(KEPT_MARGIN) * margin
             promises.append(KeepLabels(link, lead, rounding))
-        if settings.max_drift is not None:
-            kind = MaxLogDrift if isinstance(link, Log) else MaxDrift
-            promises.append(kind(settings.max_drift, rounding))
+        if (limit := settings.max_drift) is not None:
+            if (response := job.head.response) is None:
+                promises.append(MaxDrift(limit, rounding))
+            else:
+                promises.append(MaxResponseDrift(limit, rounding, response.room))
         return tuple(promises)
 
 

@@ -12,6 +12,7 @@ from skboost._llboost.data.settings import Settings
 from skboost._llboost.data.targets import Classification, Regression
 from skboost._llboost.fit.scoring import DistinctRows, Scorer
 from skboost._llboost.heads.base import Head, HeadRows
+from skboost._llboost.heads.responses import Response
 from skboost._llboost.links.base import DecisionLink, Link
 
 
@@ -91,9 +92,15 @@ def _fixing(
     scores = head.scores(rows)
     targets = link.targets(head.encode(rows.sample.y), head.n_outputs)
     if not isinstance(link, DecisionLink):
-        if not np.isfinite(needed := link.scores_for(targets) - scores).all():
-            raise ValueError("must_fix cannot bring a head with a log link to 0.")
-        size = max(np.abs(targets).max(), np.abs(link.mean(scores, np)).max())
+        response = head.response or Response("identity")
+        targets = rows.sample.y.reshape(-1, head.n_outputs).T
+        needed = response.scores(targets) - scores
+        if len(beyond := targets[~np.isfinite(needed)]):
+            raise ValueError(
+                f"must_fix cannot bring this model to {beyond[0]:g}, which its link "
+                "never predicts. Give a target just inside its range."
+            )
+        size = max(np.abs(targets).max(), np.abs(response.predict(scores)).max())
         tolerance = max(100 * TOLERANCE * size, allowed_rounding(head))
         return FixValues(needed, targets, tolerance, backend)
     margins = settings.margin_or(FIXED_MARGIN) * rows.sample.marks("must_fix")

@@ -14,6 +14,7 @@ from skboost._llboost.data.samples import Sample, take_rows
 from skboost._llboost.data.settings import Settings
 from skboost._llboost.data.targets import encode
 from skboost._llboost.feature_subspace import FeatureSubspace
+from skboost._llboost.heads.responses import Response
 from skboost._llboost.links.base import Link
 from skboost._llboost.subspace.sources import summarise
 
@@ -103,6 +104,8 @@ class Head(ABC):
         None for a regressor.
     multilabel : bool
         Whether a row may have several of the classes.
+    response : Response or None
+        From a regressor's scores to its predictions, unless they are equal.
     precision, terms : float
         The relative rounding of the model's sums, and the size of their terms.
     scale : float
@@ -125,6 +128,7 @@ class Head(ABC):
     terms: float
     scale: float
     multilabel = False
+    response: Response | None = None
 
     @classmethod
     @abstractmethod

@@ -1,16 +1,21 @@
 """Find the head inside Pipelines, searches, frozen and boosted models."""
 
 import copy
+from collections.abc import Callable
 from typing import Any
 
 from sklearn import get_config
 from sklearn.base import clone
+from sklearn.compose import TransformedTargetRegressor
 from sklearn.exceptions import NotFittedError
 from sklearn.frozen import FrozenEstimator
+from sklearn.model_selection import FixedThresholdClassifier, TunedThresholdClassifierCV
 from sklearn.pipeline import Pipeline
 from sklearn.utils.validation import check_is_fitted, has_fit_parameter
 
 from skboost._llboost.data.samples import Sample
+
+Thresholded = FixedThresholdClassifier | TunedThresholdClassifierCV
 
 
 def _inner(model: Any) -> Any:
@@ -34,14 +39,44 @@ def layers(model: Any) -> list[Any]:
     return [] if model is None else [model, *layers(_inner(model))]
 
 
+def all_layers(model: Any) -> list[Any]:
+    """List those, and go on through thresholds and transformed targets."""
+    outer = layers(model)
+    if isinstance(last := outer[-1], Thresholded):
+        return outer + all_layers(getattr(last, "estimator_", last.estimator))
+    if isinstance(last, TransformedTargetRegressor):
+        inner = getattr(last, "regressor_", last.regressor)
+        return outer if inner is None else outer + all_layers(inner)
+    return outer
+
+
 def transformers(model: Any) -> list[Any]:
     """List in order the Pipeline steps that rows pass on their way to the head."""
+    return _steps(layers(model))
+
+
+def all_transformers(model: Any) -> list[Any]:
+    """List those on the way to the last of ``all_layers``."""
+    return _steps(all_layers(model))
+
+
+def target_transformers(model: Any) -> list[Any]:
+    """List in order what targets pass on their way to the last of ``all_layers``."""
+    return [
+        layer.transformer_
+        for layer in all_layers(model)
+        if isinstance(layer, TransformedTargetRegressor)
+    ]
+
+
+def _steps(some_layers: list[Any]) -> list[Any]:
     return [
         step
-        for layer in layers(model)
+        for layer in some_layers
         if isinstance(layer, Pipeline)
         for _, step in layer.steps[:-1]
-        if step not in (None, "passthrough")
+        # imbalanced-learn's samplers act in fit alone.
+        if step not in (None, "passthrough") and not hasattr(step, "fit_resample")
     ]
 
 
@@ -52,10 +87,19 @@ def is_frozen(model: Any) -> bool:
     )
 
 
+def check_fitted(model: Any) -> None:
+    """Raise unless ``model`` can predict, as a threshold around a fitted one can."""
+    last = layers(model)[-1]
+    bare = isinstance(last, FixedThresholdClassifier) and not hasattr(
+        last, "estimator_"
+    )
+    check_is_fitted(last.estimator if bare else model)
+
+
 def is_fitted(model: Any) -> bool:
     """Tell whether ``model`` has been fitted."""
     try:
-        check_is_fitted(model)
+        check_fitted(model)
     except NotFittedError:
         return False
     return True
@@ -63,15 +107,35 @@ def is_fitted(model: Any) -> bool:
 
 def with_head(model: Any, head: Any) -> Any:
     """Return ``head`` behind copies of the transformers of ``model``."""
-    for layer in reversed(layers(model)):
+    return rebuild(layers(model), head)
+
+
+def rebuild(
+    some_layers: list[Any], last: Any, copier: Callable[[Any], Any] = copy.deepcopy
+) -> Any:
+    """Return ``last`` in the place of the last layer, in copies of those that act."""
+    for layer in reversed(some_layers[:-1]):
         if isinstance(layer, Pipeline):
-            pipeline = copy.copy(layer)
-            pipeline.steps = [
-                *copy.deepcopy(layer.steps[:-1]),
-                (layer.steps[-1][0], head),
-            ]
-            head = pipeline
-    return head
+            twin = copy.copy(layer)
+            twin.steps = [*copier(layer.steps[:-1]), (layer.steps[-1][0], last)]
+        elif isinstance(layer, Thresholded):
+            twin = with_decider(layer, last)
+        elif isinstance(layer, TransformedTargetRegressor):
+            twin = copy.copy(layer)
+            twin.regressor_, twin.transformer_ = last, copier(layer.transformer_)
+        else:
+            continue
+        last = twin
+    return last
+
+
+def with_decider(thresholded: Any, classifier: Any) -> Any:
+    """Return a copy of a threshold classifier, around another classifier."""
+    twin = copy.copy(thresholded)
+    twin.estimator_ = classifier
+    if not hasattr(thresholded, "estimator_") or is_frozen(thresholded.estimator):
+        twin.estimator = FrozenEstimator(classifier)  # or the old one would ship too
+    return twin
 
 
 def without_history(model: Any) -> Any:

@@ -37,10 +37,6 @@ class Link(ABC):
         """Return the targets that these scores predict."""
         return scores
 
-    def scores_for(self, targets: HostArray) -> HostArray:
-        """Return the scores at which a regressor predicts these targets."""
-        return targets
-
     def targets(self, encoded: HostArray, n_outputs: int) -> HostArray:
         """Lay out values, or indices of classes, with a column for each row."""
         return encoded.T

@@ -37,10 +37,6 @@ class Log(Link):
     def mean(self, scores: Array, xp: Any) -> Array:
         return xp.exp(scores)
 
-    def scores_for(self, targets: HostArray) -> HostArray:
-        with np.errstate(divide="ignore"):
-            return np.log(np.maximum(targets, 0))
-
     def targets(self, encoded: HostArray, n_outputs: int) -> HostArray:
         if encoded.min() < 0 or (self.power >= 2 and encoded.min() == 0):
             allowed = "positive" if self.power >= 2 else "0 or more"

@@ -1,5 +1,6 @@
 """Scores that are a quantile of the target."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from scipy.stats import norm
@@ -15,17 +16,19 @@ ROUNDED = 0.05
 class Quantile(Link):
     """The pinball loss, made smooth, for errors whose standard deviation is ``spread``.
 
-    Drift costs what it would add to that loss, were the errors normal.
+    ``levels`` has one quantile for all outputs, or one for each. Drift costs what it
+    would add to that loss, were the errors normal.
     """
 
     needs_rows = False
 
-    def __init__(self, level: float, spread: float) -> None:
-        self.level, self.width = level, ROUNDED * spread
-        self.drift_curvature = float(norm.pdf(norm.ppf(level))) / spread
+    def __init__(self, levels: Sequence[float], spread: float) -> None:
+        self.levels, self.width = [[level] for level in levels], ROUNDED * spread
+        self.drift_curvature = float(norm.pdf(norm.ppf(levels)).mean()) / spread
 
     def loss(self, scores: Array, targets: Array, xp: Any) -> tuple[Array, Array]:
         errors = scores - targets
+        levels = xp.asarray(self.levels, dtype=errors.dtype, device=errors.device)
         softplus, above = softplus_and_sigmoid(errors / self.width, xp)
-        losses = self.width * softplus - self.level * errors
-        return xp.sum(losses, axis=-2), above - self.level
+        losses = self.width * softplus - levels * errors
+        return xp.sum(losses, axis=-2), above - levels

@@ -20,7 +20,6 @@ from sklearn.ensemble import HistGradientBoostingRegressor
 from sklearn.frozen import FrozenEstimator
 from sklearn.impute import SimpleImputer
 from sklearn.linear_model import LogisticRegression, PoissonRegressor, Ridge
-from sklearn.model_selection import FixedThresholdClassifier
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder
 from sklearn.svm import LinearSVC
@@ -217,14 +216,16 @@ def test_too_many_rows_are_refused_with_the_way_out(monkeypatch):
     assert boost(head, data, kernel="laplacian", max_drift=0.1).status_ == "boosted"
 
 
+class Contrary(LogisticRegression):
+    def predict(self, X):
+        return 1 - super().predict(X)
+
+
 @pytest.mark.parametrize(
     ("head", "message"),
     [
         (ensemble.VotingClassifier([("a", LogisticRegression())]), "voting='soft'"),
-        (
-            FixedThresholdClassifier(LogisticRegression(), threshold=0.1),
-            "any threshold",
-        ),
+        (Contrary(), "highest score"),
     ],
 )
 def test_a_classifier_whose_scores_do_not_decide_is_refused(head, message):

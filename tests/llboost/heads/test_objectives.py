@@ -18,9 +18,11 @@ from sklearn.multioutput import MultiOutputClassifier
 from sklearn.neural_network import MLPClassifier
 
 from skboost import LLBoostClassifier
+from skboost._llboost.links.expectile import Expectile
 from skboost._llboost.links.huber import Huber
 from skboost._llboost.links.log import Log
 from skboost._llboost.links.quantile import Quantile
+from skboost._llboost.links.share import Share
 from skboost._llboost.links.sigmoid import Sigmoid
 from skboost._llboost.links.softmax import Softmax
 
@@ -35,7 +37,9 @@ SCORES, VALUES = RNG.normal(size=(3, 40)), RNG.gamma(2, size=(3, 40))
         Softmax(0.5),
         Sigmoid(2.0),
         Huber(0.7),
-        Quantile(0.9, 3.0),
+        Quantile([0.1, 0.5, 0.9], 3.0),
+        Expectile(0.8),
+        Share(2.0),
         *(Log(power, SCORES) for power in (1, 1.5, 2)),
     ],
     ids=lambda link: type(link).__name__,

@@ -1,34 +1,23 @@
 """Any model as a head: its scores stay, and a kernel gives the features."""
 
-import copy
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, ClassVar, Self
 
 import numpy as np
-from sklearn.base import is_classifier
-from sklearn.frozen import FrozenEstimator
 
 from skboost._llboost.arrays.backend import HostArray, block_slices, cpu_backend
 from skboost._llboost.constraints.base import Outputs
 from skboost._llboost.data.groups import group_rows
 from skboost._llboost.data.samples import Sample
 from skboost._llboost.data.settings import Settings
-from skboost._llboost.heads import objectives, wrappers
 from skboost._llboost.heads.base import HeadRows, ProtectedRows, WeightsHead
 from skboost._llboost.heads.kernel import length_scale as scales
 from skboost._llboost.heads.kernel.basis import free_basis, held_basis, most_exposed
-from skboost._llboost.heads.kernel.models import (
-    CorrectedClassifier,
-    CorrectedRegressor,
-    Correction,
-    last_inputs,
-    original_of,
-)
+from skboost._llboost.heads.kernel.models import Correction
 from skboost._llboost.heads.kernel.points import Standardiser, distances, kernel_matrix
-from skboost._llboost.heads.linear.affine import identity_head
-from skboost._llboost.heads.linear.models import logistic_link
+from skboost._llboost.heads.scores import ScoredModel
 from skboost._llboost.links.base import Link
 
 # Holding protected outputs takes the square of their number in memory.
@@ -37,8 +26,6 @@ MAX_HELD_ROWS = 20_000
 MAX_NEW_POINTS, MAX_PROTECTED_POINTS = 2000, 600
 # Held outputs are exact to this share of their scale.
 TOLERANCE = 1e-7
-# What is added to probabilities, where some are 0 and where none are.
-FLOORS = 1e-3, 1e-30
 
 
 @dataclass(frozen=True)
@@ -52,7 +39,9 @@ class Points:
     new_points: HostArray
 
     @classmethod
-    def of(cls, model: Any, protected: Sample, new: Sample, settings: Settings) -> Self:
+    def of(
+        cls, model: ScoredModel, protected: Sample, new: Sample, settings: Settings
+    ) -> Self:
         """Standardise what the model's last step takes, unless there is too much."""
         if settings.holds_directions:
             remedy = "Give max_drift, or preserve='labels', with rank=None."
@@ -66,11 +55,11 @@ class Points:
             remedy = "Protect fewer rows."
             n_points = min(len(new), MAX_NEW_POINTS) + MAX_PROTECTED_POINTS
             n_bytes = 8 * len(protected) * n_points
-        inputs = [last_inputs(model, sample.X) for sample in (protected, new)]
+        inputs = [model.inputs(sample.X) for sample in (protected, new)]
         width = np.prod(getattr(inputs[0], "shape", (0, 1))[1:], dtype=int)
         n_bytes += 32 * int(width) * (len(protected) + len(new))
         cpu_backend(0).require_memory("A kernel on these rows", n_bytes, remedy)
-        standardiser = Standardiser.fit(*inputs)
+        standardiser = Standardiser.fit(model.objective.layout, *inputs)
         return cls(protected, new, standardiser, *map(standardiser, inputs))
 
     def median_distance(self) -> float:
@@ -112,6 +101,7 @@ class KernelHead(WeightsHead):
     @classmethod
     def of(cls, model: Any, protected: Any, new: Sample, settings: Settings) -> Self:
         """Return the head at the given length scale, or at the best of a few."""
+        model = ScoredModel(model, protected.X, new.X)
         points = Points.of(model, protected, new, settings)
         if not isinstance(settings.length_scale, str):
             return cls(model, points, float(settings.length_scale), settings)
@@ -126,12 +116,16 @@ class KernelHead(WeightsHead):
         return cls(model, points, tried[np.argmax(gains)], settings)
 
     def __init__(
-        self, model: Any, points: Points, length_scale: float, settings: Settings
+        self,
+        model: ScoredModel,
+        points: Points,
+        length_scale: float,
+        settings: Settings,
     ) -> None:
-        self.model, self._points, self._kernel = model, points, settings.kernel
-        self.length_scale, self._last = length_scale, original_of(model)
-        self._plain = _uncorrected(model, points)
-        scores = self._plain.scores(points.new.X)
+        self._model, self._points, self._kernel = model, points, settings.kernel
+        self.model, self.length_scale = model.model, length_scale
+        self.classes, self.response = model.classes, model.response
+        scores = model.scores(points.new.X).T
         if not np.isfinite(scores).all():
             raise ValueError("The model's scores for the new rows are not all finite.")
 
@@ -171,74 +165,45 @@ class KernelHead(WeightsHead):
 
         self.weights, self.has_intercept = np.zeros((scores.shape[1], size)), False
         self.n_outputs = len(self.weights)
-        self.classes = self._plain.classes_ if is_classifier(model) else None
         self.scale = float(scores.std()) or 1.0
-        outputs = next(self.outputs(model, points.new.X)).scores
+        outputs = next(self.outputs(self.model, points.new.X)).scores
         self._negligible = TOLERANCE / 10 * (float(np.abs(scores).max()) or 1.0)
         # So that the rounding that is allowed for comes to the tolerance.
-        self.precision, self.terms = TOLERANCE / 1024, float(np.abs(outputs).max())
+        self.precision = max(TOLERANCE / 1024, model.precision)
+        self.terms = float(np.abs(outputs).max())
 
     def nearest_protected(self, rows: HeadRows) -> HostArray:
-        points = self._points.standardiser(last_inputs(self.model, rows.X))
+        points = self._points.standardiser(self._model.inputs(rows.X))
         return distances(points, self._points.old_points).argmin(axis=1)
 
     def read(self, sample: Sample) -> HeadRows:
-        points = self._points.standardiser(last_inputs(self.model, sample.X))
+        points = self._points.standardiser(self._model.inputs(sample.X))
         return HeadRows(sample, sample.X, self._basis(points))
 
     def scores(self, rows: HeadRows, step: HostArray | None = None) -> HostArray:
-        scores = self._plain.scores(rows.X).T
+        scores = self._model.scores(rows.X)
         return scores if step is None else scores + step @ rows.matrix.T
 
+    def encode(self, y: HostArray) -> HostArray:
+        return self._model.encode(y)
+
     def link(self, scores: HostArray, y: HostArray, weights: HostArray) -> Link:
-        if self.classes is None:
-            return objectives.regressor_link(self._last, scores, y, weights)
-        return objectives.classifier_link(
-            scores, y, weights, logits=self._gives_logits()
-        )
+        return self._model.link(scores, y, weights)
 
     def class_weights(self, y: HostArray, weights: HostArray) -> HostArray | None:
-        if self.classes is None:
-            return None
-        return objectives.class_weights(self._last, self.classes, y, weights)
+        return self._model.class_weights(y, weights)
 
     def scored(self, step: HostArray | None) -> Any:
-        model = copy.copy(self._plain)
-        if step is not None:
-            model.correction = Correction(
-                self._points.standardiser,
-                self._kernel,
-                self.length_scale,
-                self._basis.points,
-                self._basis.mixing @ step.T,
-                self._negligible,
-            )
-        return model
+        return self._model.corrected(self._correction(step))
 
     def patched(self, step: HostArray | None) -> Any:
-        model = self.scored(step)
-        model.model = copy.deepcopy(model.model)
-        return model
+        return self._model.corrected(self._correction(step), own=True)
 
     def outputs(self, model: Any, X: Any) -> Iterator[Outputs]:
-        model = self._plain if model is self.model else model
-        if self.classes is None:
-            predictions = model.predict(X)
-            yield Outputs(predictions.reshape(len(predictions), -1).T)
-            return
-        # Before, these are the user's model's own labels, whatever its scores are.
-        labels = model._ask("predict", X) if model is self._plain else model.predict(X)
-        marks = self.classes[:, None] == labels
-        single = len(self.weights) == 1
-        yield Outputs(model.scores(X).T, marks[1:] if single else marks.argmax(0)[None])
+        return self._model.outputs(model, X)
 
     def identity(self) -> Any:
-        if getattr(self._plain, "log", False):
-            return None
-        link = (
-            logistic_link if self.classes is not None and self._gives_logits() else None
-        )
-        return identity_head(len(self.weights), self.classes, link)
+        return self._model.identity()
 
     def attributes(self, step: HostArray | None) -> dict[str, Any]:
         return {
@@ -247,40 +212,17 @@ class KernelHead(WeightsHead):
             "rank_": self._basis.n_held,
         }
 
-    def _gives_logits(self) -> bool:
-        if not hasattr(self._plain.model, "decision_function"):
-            return True
-        if not hasattr(self._plain, "predict_proba"):
-            return False
-        X = self.new.X
-        expected = logistic_link(self._plain.scores(X))
-        return np.allclose(self._plain.predict_proba(X), expected, atol=1e-5)
-
-
-def _uncorrected(model: Any, points: Points) -> Any:
-    """Return the model with room for a correction, if its scores tell its answers."""
-    while isinstance(model, FrozenEstimator) or "perturbation_" in vars(model):
-        model = wrappers.layers(model)[1]
-    if not is_classifier(model):
-        log = objectives.tweedie_power(original_of(model)) is not None
-        return CorrectedRegressor(model, None, log)
-    plain, X = CorrectedClassifier(model, None, FLOORS[1]), points.new.X
-    name = type(original_of(model)).__name__
-    if not hasattr(model, "decision_function"):
-        if not hasattr(model, "predict_proba"):
-            raise ValueError(
-                f"{name} has neither decision_function nor predict_proba, so it has no "
-                "scores to correct. A VotingClassifier, say, needs voting='soft'."
-            )
-        if not np.all(plain._ask("predict_proba", X)):
-            plain.floor = FLOORS[0]
-    labels = plain._ask("predict", X)
-    if labels.ndim > 1 or (labels != plain.predict(X)).any():
-        raise ValueError(
-            f"{name} does not predict the one class with the highest score, which a "
-            "kernel needs. Boost the model inside it, and set any threshold afterwards."
+    def _correction(self, step: HostArray | None) -> Correction | None:
+        if step is None:
+            return None
+        return Correction(
+            self._points.standardiser,
+            self._kernel,
+            self.length_scale,
+            self._basis.points,
+            self._basis.mixing @ step.T,
+            self._negligible,
         )
-    return plain
 
 
 def _spread(points: HostArray, most: int | None = None) -> HostArray:

@@ -7,8 +7,9 @@ import narwhals.stable.v2 as nw
 import numpy as np
 from scipy import sparse
 
-from skboost._llboost.arrays.backend import HostArray, block_slices, to_host
-from skboost._llboost.subspace.sources import column_names, is_table
+from skboost._llboost.arrays.backend import HostArray, block_slices
+from skboost._llboost.heads.objectives import Layout
+from skboost._llboost.heads.table import Columns, arranged
 
 # A column of more distinct words than this, such as an id, keeps only the commonest.
 MAX_CATEGORIES = 100
@@ -16,21 +17,31 @@ MAX_CATEGORIES = 100
 
 @dataclass(frozen=True, repr=False)
 class Standardiser:
-    """Numbers are centred and scaled, a gap is the centre, and words become flags.
+    """Numbers are centred and scaled, a gap is the centre, and categories become flags.
 
     ``flagged`` lists the numeric columns whose gaps also get a flag of their own.
+    ``categories`` lists the indices that get one, with -1 for a gap. Pickles of format
+    2 have no ``columns``: they hold text there, and the columns' ``names``.
     """
 
     centre: HostArray
     scale: HostArray
     flagged: HostArray
     categories: list[HostArray]
-    names: tuple[str, ...] | None
+    names: tuple[str, ...] | None = None
+    columns: Columns | None = None
 
     @classmethod
-    def fit(cls, *samples: Any) -> Self:
+    def fit(cls, layout: Layout, *samples: Any) -> Self:
         """Learn the columns from some sets of rows."""
-        numbers, words = map(np.vstack, zip(*map(_columns, samples), strict=True))
+        columns = Columns.fit(layout, *samples, most=MAX_CATEGORIES)
+        if not len(columns.free):
+            raise ValueError(
+                "The model is declared monotone in every column, and a correction that "
+                "read any of them would not be. Fit the model again with the new rows."
+            )
+        parts = [_split(columns, X) for X in samples]
+        numbers, words = map(np.vstack, zip(*parts, strict=True))
         known = np.isfinite(numbers)
         counts = np.maximum(known.sum(axis=0), 1)
         centre = np.sum(numbers, axis=0, where=known) / counts
@@ -48,42 +59,43 @@ class Standardiser:
             )
         flagged = np.flatnonzero(~known.all(axis=0))
         scale = np.where(scale > 0, scale, 1.0)
-        return cls(centre, scale, flagged, categories, column_names(samples[0]))
+        return cls(centre, scale, flagged, categories, columns=columns)
 
     def __call__(self, X: Any) -> HostArray:
         """Return the rows as points."""
-        if self.names and (given := column_names(X)) and given != self.names:
-            if missing := [name for name in self.names if name not in given]:
-                raise ValueError(f"X lacks the columns {missing}, which fit was given.")
-            X = nw.from_native(X).select(self.names).to_native()
-        numbers, words = _columns(X)
+        if self.columns is None:
+            numbers, words = _split_by_type(self.names, X)
+        else:
+            numbers, words = _split(self.columns, X)
         known = np.isfinite(numbers)
         flags = (a[:, None] == b for a, b in zip(words.T, self.categories, strict=True))
         scaled = np.where(known, (numbers - self.centre) / self.scale, 0.0)
         return np.hstack([scaled, ~known[:, self.flagged], *flags])
 
 
-def _columns(X: Any) -> tuple[HostArray, HostArray]:
-    """Split rows into their numeric columns, with NaN for a gap, and their words."""
-    if not is_table(X):
-        values = X.toarray() if sparse.issparse(X) else np.asarray(to_host(X))
-        if values.dtype.kind in "OUS" and values.ndim < 2:
-            raise ValueError(
-                "A kernel needs columns, and these rows are text or objects. Make the "
-                "steps that turn them into features part of a Pipeline."
-            )
-        numbers = values.reshape(len(values), -1).astype(np.float64)
+def _split(columns: Columns, X: Any) -> tuple[HostArray, HostArray]:
+    """Return the numbers and the categories of the columns that are not monotone."""
+    cells = columns(X, free := columns.free)
+    words = np.isin(free, list(columns.categories))
+    return cells[:, ~words], np.nan_to_num(cells[:, words], nan=-1)
+
+
+def _split_by_type(
+    names: tuple[str, ...] | None, X: Any
+) -> tuple[HostArray, HostArray]:
+    """Return the numbers and the text, as pickles of format 2 take them."""
+    if not isinstance(table := arranged(X, names), nw.DataFrame):
+        numbers = (table.toarray() if sparse.issparse(table) else table).astype(float)
         return numbers, np.zeros((len(numbers), 0), dtype=str)
-    numbers, words = [], []
-    for column in nw.from_native(X, eager_only=True).iter_columns():
+    numeric, words = [], []
+    for column in table.iter_columns():
         if column.dtype.is_numeric() or column.dtype == nw.Boolean:
-            numbers.append(column.cast(nw.Float64).to_numpy())
+            numeric.append(column.cast(nw.Float64).to_numpy())
         else:
             gaps = column.is_null().to_numpy()
             words.append(np.where(gaps, "", np.array(column.to_list(), dtype=str)))
-    shape = -1, X.shape[0]
-    numeric, other = np.array(numbers, float), np.array(words, str)
-    return numeric.reshape(shape).T, other.reshape(shape).T
+    shape = -1, len(table)
+    return np.reshape(numeric, shape).T, np.array(words, str).reshape(shape).T
 
 
 def distances(left: HostArray, right: HostArray) -> HostArray:

@@ -28,7 +28,11 @@ class HeadPair:
         """Yield the outputs before and after."""
         if backend.name == "cpu" or self.weights is None:
             for block in map(backend.fetch, blocks):
-                yield from zip(*(h.outputs(block) for h in self.heads), strict=True)
+                runs = (
+                    h.outputs(block) if self.weights is None else h.margins(block)
+                    for h in self.heads
+                )
+                yield from zip(*runs, strict=True)
             return
         own = self.weights[0][0].dtype.name
         maps = [[backend.asarray(part, own) for part in each] for each in self.weights]

@@ -38,6 +38,7 @@ from skboost._llboost.heads.linear.wrapped import (
     OpenedPerLabel,
     OpenedThreshold,
 )
+from skboost._llboost.heads.objectives import links
 from skboost._llboost.links.base import Link
 
 
@@ -51,7 +52,7 @@ def open_estimator(estimator: Any, X: Any) -> Opened:
         return OpenedPerLabel(estimator, X)
     if getattr(estimator, "booster", None) == "gblinear":
         return OpenedBooster(estimator, X)
-    if objectives.tweedie_power(estimator) is not None and hasattr(estimator, "coef_"):
+    if hasattr(estimator, "coef_") and objectives.read(estimator).response == "exp":
         return OpenedGLM(estimator, X)
     return (OpenedSkorch if is_skorch(estimator) else Opened)(estimator, X)
 
@@ -75,13 +76,16 @@ class LinearHead(WeightsHead):
         settings: Settings,
     ) -> None:
         self.model, X = model, wrappers.transform(model, new.X)
+        self._objective = objectives.read(wrappers.all_layers(model)[-1])
+        self._objective.check(is_classifier(model))
         self._opened = open_estimator(wrappers.layers(model)[-1], X)
+        self.response = self._opened.response
         self.new = HeadRows(new, *self._features(X, whole=True))
         if isinstance(protected, FeatureSubspace):
-            if isinstance(self._opened, OpenedGLM):
+            if self.response is not None:
                 raise ValueError(
                     "A FeatureSubspace cannot bound the drift of a head with a log "
-                    "link. Set protect to the rows."
+                    "link, or a logit link. Set protect to the rows."
                 )
             check_names(self._opened.head, protected, "protect")
             rows: ProtectedRows = SummarisedRows.of(protected)
@@ -107,8 +111,9 @@ class LinearHead(WeightsHead):
         self.terms, self.multilabel = affine.terms, affine.multilabel
         width = matrix.shape[1] + self.has_intercept
         self.scale = float(np.linalg.norm(self.weights)) / width**0.5
-        if isinstance(self._opened, OpenedGLM):  # rounding grows with the predictions
-            self.terms *= max(1.0, float(np.exp(self.scores(self.protected).max())))
+        if self.response is not None:  # rounding grows with the predictions
+            predictions = self.response.predict(self.scores(self.protected))
+            self.terms *= max(1.0, float(predictions.max()))
         if settings.uses_protect:
             warn_of_other_scale(self.protected, self.new, "protect")
 
@@ -133,18 +138,20 @@ class LinearHead(WeightsHead):
 
     def link(self, scores: HostArray, y: HostArray, weights: HostArray) -> Link:
         if self.classes is None:
-            return objectives.regressor_link(self._opened.estimator, scores, y, weights)
-        logits, threshold = self._affine.gives_logits, self._opened.threshold
-        return objectives.classifier_link(
-            scores, y, weights, logits=logits, threshold=threshold
+            return links.regressor_link(self._objective, scores, y, weights)
+        temperature = 1.0 if self._affine.gives_logits else None
+        return links.classifier_link(
+            scores,
+            y,
+            weights,
+            temperature=temperature,
+            threshold=self._opened.threshold,
         )
 
     def class_weights(self, y: HostArray, weights: HostArray) -> HostArray | None:
         if self.classes is None:
             return None
-        return objectives.class_weights(
-            self._opened.estimator, self.classes, y, weights
-        )
+        return links.class_weights(self._objective, self.classes, y, weights)
 
     def scored(self, step: HostArray | None) -> Any:
         return self._opened.scored(self._perturbed(step))

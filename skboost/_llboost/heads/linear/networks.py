@@ -3,6 +3,7 @@
 import copy
 import sys
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -79,15 +80,28 @@ class OpenedSkorch(Opened):
         return self._last.record(lambda: self._run(X, first_only=False))[0]
 
     def outputs(self, X: Any) -> Iterator[Outputs]:
-        """Yield the scores that the torch layer itself gives."""
-        scores = self._last.record(lambda: self._run(X, first_only=False))[1]
-        yield Outputs(scores.T.astype(np.float64))
+        """Yield the net's labels, and the scores that its layer gives on the way."""
+        predictions = []
+        scores = self._last.record(lambda: predictions.append(self._ask("predict", X)))
+        if not is_classifier(self.head):
+            values = predictions[0].astype(np.float64)
+            yield Outputs(values.reshape(len(values), -1).T)
+            return
+        columns = scores[1].T.astype(np.float64)
+        labels = self._labels(predictions[0], len(columns))
+        yield Outputs(columns, labels, partial(self._ask, "predict_proba", X))
 
     def closed(self, head: Any) -> Any:
         """Return a copy of the net, with a new last layer."""
         net = copy_net(self.estimator)
         self._last.write(net.module_, head.coef_, head.intercept_)
         return net
+
+    def _ask(self, method: str, X: Any) -> Any:
+        import torch
+
+        with torch.random.fork_rng([]):
+            return getattr(self.estimator, method)(as_net_input(self.estimator, X))
 
     def _run(self, X: Any, *, first_only: bool) -> Any:
         import torch

@@ -79,9 +79,9 @@ class StoredRows(ProtectedRows):
                 "A protected row contains NaN or infinity. Drop or impute such rows."
             )
         many_broken = sum(map(len, findings.broken.values())) > NEAR_EXTRA
-        if many_broken or not (findings.on_device and promises):
+        if many_broken or pair.weights is None or not promises:
             return findings
-        # A device rounds otherwise than the model, which has the last word on these.
+        # That pass saw margins. The model's own methods have the last word on these.
         close = findings.nearest.rows
         real = head.compare(model, self.fetch(close), link, promises)
         labels_kept = any(isinstance(p, KeepLabels) for p in promises)

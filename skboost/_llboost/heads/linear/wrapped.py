@@ -2,7 +2,6 @@
 
 import copy
 import json
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -10,13 +9,13 @@ from scipy.special import logit
 from sklearn.base import is_classifier
 from sklearn.frozen import FrozenEstimator
 
-from skboost._llboost.arrays.rows import row_blocks
-from skboost._llboost.constraints.base import Outputs
+from skboost._llboost.arrays.backend import HostArray
+from skboost._llboost.heads import objectives, thresholds, wrappers
 from skboost._llboost.heads.linear.adapter import Opened, as_matrix
 from skboost._llboost.heads.linear.affine import AffineHead
 from skboost._llboost.heads.linear.models import make_head, multilabel_head
-from skboost._llboost.heads.linear.probing import ask, outputs_of, refusal
-from skboost._llboost.heads.objectives import tweedie_power
+from skboost._llboost.heads.linear.probing import outputs_of, refusal
+from skboost._llboost.heads.responses import Response
 
 
 class _Wrapped(Opened):
@@ -27,10 +26,6 @@ class _Wrapped(Opened):
     def scored(self, head: Any) -> Any:
         return self.closed(head)
 
-    def _blocks(self, X: Any) -> Iterator[Any]:
-        matrix = as_matrix(X, finite=False)
-        return (matrix[rows] for rows in row_blocks(matrix))
-
     def _named(self, head: Any) -> Any:
         if (names := getattr(self.estimator, "feature_names_in_", None)) is not None:
             head.feature_names_in_ = names
@@ -39,6 +34,8 @@ class _Wrapped(Opened):
 
 class OpenedGLM(_Wrapped):
     """A Poisson, Gamma or Tweedie regressor. The head gives its log-predictions."""
+
+    response = Response("exp")
 
     def __init__(self, estimator: Any, X: Any) -> None:
         self.estimator = estimator
@@ -49,10 +46,6 @@ class OpenedGLM(_Wrapped):
         model = copy.deepcopy(self.estimator)
         model.coef_, model.intercept_ = head.coef_, head.intercept_
         return model
-
-    def outputs(self, X: Any) -> Iterator[Outputs]:
-        for block in self._blocks(X):
-            yield Outputs(outputs_of(self.estimator, block).T)
 
 
 class OpenedThreshold(_Wrapped):
@@ -69,28 +62,13 @@ class OpenedThreshold(_Wrapped):
             )
         matrix = as_matrix(X, whole=True)
         affine = AffineHead(self.head, matrix, matrix)
-        method = estimator.response_method
-        uses_proba = method != "decision_function" and hasattr(inner, "predict_proba")
+        uses_proba = thresholds.cuts_probabilities(estimator)
         if len(affine.coef) > 1 or (uses_proba and not affine.gives_logits):
             raise refusal(estimator, "its threshold is not on one logit or one score")
-        level = getattr(estimator, "best_threshold_", None)
-        level = estimator.threshold if level is None else level
-        if isinstance(level, str):  # "auto"
-            level = 0.5 if uses_proba else 0.0
-        level = float(logit(np.clip(level, 1e-15, 1 - 1e-15)) if uses_proba else level)
-        positive = getattr(estimator, "pos_label", None)
-        flipped = positive is not None and positive == self.head.classes_[0]
-        self.threshold = -level if flipped else level
+        self.threshold = thresholds.find_threshold(estimator, logit)[0]
 
     def closed(self, head: Any) -> Any:
-        model = copy.copy(self.estimator)
-        model.estimator_ = head
-        return model
-
-    def outputs(self, X: Any) -> Iterator[Outputs]:
-        for block in self._blocks(X):
-            labels = ask(self.estimator, "predict", block) == self.head.classes_[1]
-            yield Outputs(outputs_of(self.head, block).T, labels[None, :])
+        return wrappers.with_decider(self.estimator, head)
 
 
 class OpenedPerLabel(_Wrapped):
@@ -120,22 +98,24 @@ class OpenedPerLabel(_Wrapped):
         ]
         return model
 
-    def outputs(self, X: Any) -> Iterator[Outputs]:
-        for block in self._blocks(X):
-            parts = [outputs_of(part, block) for part in self.estimator.estimators_]
-            yield Outputs(np.hstack(parts).T)
+    def _ask(self, method: str, X: Any) -> HostArray:
+        values = super()._ask(method, X)
+        return values if method == "predict" else values[:, :, 1].T
+
+    def _scores(self, features: Any) -> HostArray:
+        parts = [outputs_of(part, features) for part in self.estimator.estimators_]
+        return np.hstack(parts).T
 
 
 class OpenedBooster(Opened):
     """XGBoost's linear booster, which holds its weights in float32."""
 
     def __init__(self, estimator: Any, X: Any) -> None:
-        self.estimator = estimator
-        if (
-            tweedie_power(estimator) is not None
-            or estimator.objective == "reg:logistic"
-        ):
-            raise refusal(estimator, "its objective adds a link function")
+        self.estimator, objective = estimator, objectives.read(estimator)
+        if not np.isnan(objective.layout.missing):
+            raise refusal(estimator, f"it leaves out cells of {estimator.missing}")
+        if not is_classifier(estimator) and objective.response in ("exp", "sigmoid"):
+            self.response, self.plain = Response(objective.response), False
         self._stored = json.loads(estimator.get_booster().save_raw("json"))
         self._model = self._stored["learner"]["gradient_booster"]["model"]
         width = estimator.n_features_in_
@@ -143,7 +123,7 @@ class OpenedBooster(Opened):
             width + 1, -1
         )
         # The margin at the origin is the bias plus the base score.
-        self._origin = self._margins(np.zeros((1, width), np.float32))[:, 0]
+        self._origin = self._scores(np.zeros((1, width), np.float32))[:, 0]
         coef, classes = self._weights[:-1].T, getattr(estimator, "classes_", None)
         if len(coef) == 1 and not is_classifier(estimator):
             coef = coef[0]
@@ -159,9 +139,14 @@ class OpenedBooster(Opened):
         model.get_booster().load_model(bytearray(json.dumps(self._stored), "utf-8"))
         return model
 
-    def outputs(self, X: Any) -> Iterator[Outputs]:
-        yield Outputs(self._margins(X))
+    def scored(self, head: Any) -> Any:
+        return head if self.plain else self.closed(head)
 
-    def _margins(self, X: Any) -> Any:
-        margins = self.estimator.predict(X, output_margin=True, validate_features=False)
+    def _ask(self, method: str, X: Any) -> HostArray:
+        return getattr(self.estimator, method)(X, validate_features=False)
+
+    def _scores(self, features: Any) -> HostArray:
+        margins = self.estimator.predict(
+            features, output_margin=True, validate_features=False
+        )
         return margins.reshape(len(margins), -1).T.astype(np.float64)

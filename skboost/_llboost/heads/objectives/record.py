@@ -1,0 +1,124 @@
+"""What a fitted model was trained for, and how it reads its columns."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from skboost._warnings import warn
+
+
+@dataclass(frozen=True)
+class Layout:
+    """How a model reads its columns. Pickles name this class.
+
+    Attributes
+    ----------
+    names : tuple of str or None
+        The columns in the model's order, if it picks them by name.
+    monotone : tuple of int
+        The columns in which it is declared to rise, or to fall.
+    categorical : tuple of int or None
+        The columns that it splits as categories. None if it does not say.
+    categories : tuple of tuples
+        The values that it holds, for each column that came as a table's categories.
+    takes_codes : bool
+        Whether a plain number in such a column is a position among them.
+    as_text : bool
+        Whether it compares categories as text, so that 10 is "10".
+    missing : float
+        A number that stands for a gap.
+    gap : float
+        The number that a gap stands for.
+    absent_is_gap : bool
+        Whether a cell that a sparse matrix leaves out is a gap, and not 0.
+    float32 : bool
+        Whether it rounds numbers to float32 first.
+    """
+
+    names: tuple[str, ...] | None = None
+    monotone: tuple[int, ...] = ()
+    categorical: tuple[int, ...] | None = None
+    categories: tuple[tuple[Any, ...], ...] = ()
+    takes_codes: bool = False
+    as_text: bool = False
+    missing: float = math.nan
+    gap: float = math.nan
+    absent_is_gap: bool = False
+    float32: bool = False
+
+
+@dataclass(frozen=True)
+class Objective:
+    """A model's loss, and how its predictions follow from its raw scores.
+
+    Attributes
+    ----------
+    library : {"xgboost", "lightgbm", "catboost", ""}
+    name : str
+        The library's own word for it.
+    loss : {"squared", "quantile", "expectile", "huber", "tweedie", "log_loss", "hinge"}
+        What a patch minimises. ``levels`` has each output's quantile or expectile, and
+        ``power`` is Tweedie's.
+    response : str
+        The function of ``scale * raw`` that gives predictions or probabilities:
+        "identity", "exp", "square", "sigmoid", "softmax", "one_vs_rest" or "step".
+    threshold : float
+        The raw score above which the model itself predicts the second of two classes.
+    class_weights : dict, tuple, "balanced" or None
+        By label, or by position among the classes. ``positive_weight`` is a further
+        factor for the second of two.
+    refusal : str or None
+        Why it cannot be patched.
+    warning : str or None
+        What a patch does in its place.
+    """
+
+    library: str = ""
+    name: str = ""
+    loss: str = "squared"
+    levels: tuple[float, ...] = ()
+    power: float = 0.0
+    response: str = "identity"
+    scale: float = 1.0
+    threshold: float = 0.0
+    class_weights: Any = None
+    positive_weight: float = 1.0
+    layout: Layout = Layout()
+    refusal: str | None = None
+    warning: str | None = None
+
+    def check(self, classifier: bool) -> None:
+        """Refuse, or warn of, an objective that a patch cannot follow."""
+        refusal = self.refusal
+        if self.library and not refusal:
+            if classifier and self.response in ("identity", "exp", "square"):
+                refusal = "it gives a classifier no probabilities"
+            elif not classifier and self.response in ("softmax", "one_vs_rest", "step"):
+                refusal = "it is a classifier's, and this model is a regressor"
+        if refusal:
+            raise ValueError(
+                f"LLBoost cannot patch a model with the objective {self.name!r}: "
+                f"{refusal}."
+            )
+        if self.warning:
+            warn(f"The model has the objective {self.name!r}. {self.warning}")
+
+
+# The fields of an Objective that the libraries have in common.
+MEDIAN: dict[str, Any] = {"loss": "quantile", "levels": (0.5,)}
+HUBER: dict[str, Any] = {"loss": "huber"}
+TWEEDIE: dict[str, Any] = {"loss": "tweedie", "response": "exp"}
+POISSON: dict[str, Any] = TWEEDIE | {"power": 1.0}
+GAMMA: dict[str, Any] = TWEEDIE | {"power": 2.0}
+SIGMOID: dict[str, Any] = {"loss": "log_loss", "response": "sigmoid"}
+SOFTMAX: dict[str, Any] = {"loss": "log_loss", "response": "softmax"}
+ONE_VS_REST: dict[str, Any] = {"loss": "log_loss", "response": "one_vs_rest"}
+SQUARED_INSTEAD: dict[str, Any] = {
+    "warning": "The patch minimises squared error in its place. Check on unseen rows "
+    "that your own measure improves."
+}
+RANKING: dict[str, Any] = {"refusal": "it ranks rows within groups"}
+SURVIVAL: dict[str, Any] = {"refusal": "its targets are censored times"}
+UNKNOWN: dict[str, Any] = {
+    "refusal": "it is not known how its predictions follow from its scores"
+}

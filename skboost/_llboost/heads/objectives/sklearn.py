@@ -1,0 +1,163 @@
+"""scikit-learn's models, whose fitted state has no record but their parameters."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from sklearn import ensemble, linear_model, multioutput, tree
+from sklearn.base import is_classifier
+from sklearn.calibration import CalibratedClassifierCV
+from sklearn.multiclass import OneVsRestClassifier
+
+from skboost._llboost.heads import wrappers
+from skboost._llboost.heads.objectives import record
+from skboost._llboost.heads.objectives.record import Layout, Objective
+
+_LOSSES: dict[str, dict[str, Any]] = {
+    "absolute_error": record.MEDIAN,
+    "huber": record.HUBER,
+    "poisson": record.POISSON,
+    "gamma": record.GAMMA,
+}
+_BINNED = (
+    ensemble.HistGradientBoostingRegressor,
+    ensemble.HistGradientBoostingClassifier,
+)
+_TREES = (
+    tree.DecisionTreeRegressor,
+    tree.DecisionTreeClassifier,
+    ensemble.RandomForestRegressor,
+    ensemble.RandomForestClassifier,
+    ensemble.ExtraTreesRegressor,
+    ensemble.ExtraTreesClassifier,
+    ensemble.GradientBoostingRegressor,
+    ensemble.GradientBoostingClassifier,
+)
+# Their fitted members each take all the columns.
+_COMMITTEES = (
+    ensemble.VotingRegressor,
+    ensemble.VotingClassifier,
+    ensemble.StackingRegressor,
+    ensemble.StackingClassifier,
+    ensemble.AdaBoostRegressor,
+    ensemble.AdaBoostClassifier,
+    multioutput.MultiOutputRegressor,
+    OneVsRestClassifier,
+)
+
+
+def read(model: Any, read_any: Callable[[Any], Objective]) -> Objective:
+    """Read a model of no boosting library. ``read_any`` reads an ensemble's members."""
+    members = [(m, read_any(wrappers.all_layers(m)[-1])) for m in _members(model)]
+    layout = _shared_layout(model, members) if members else _layout(model)
+    if is_classifier(model):
+        return _classifier(model, layout)
+    if members and not isinstance(model, ensemble.StackingRegressor):
+        return replace(_shared_loss(model, members), layout=layout)
+    name, fields = _regressor(model)
+    return Objective(name=name, layout=layout, **fields)
+
+
+def _regressor(model: Any) -> tuple[str, dict[str, Any]]:
+    if isinstance(model, linear_model.TweedieRegressor):
+        if model.link == "log" or (model.link == "auto" and model.power > 0):
+            return "tweedie", record.TWEEDIE | {"power": float(model.power)}
+        return "tweedie", record.SQUARED_INSTEAD if model.power else {}
+    for kind, name in [
+        (linear_model.PoissonRegressor, "poisson"),
+        (linear_model.GammaRegressor, "gamma"),
+        (linear_model.HuberRegressor, "huber"),
+    ]:
+        if isinstance(model, kind):
+            return name, _LOSSES[name]
+    names = (getattr(model, each, None) for each in ("loss", "objective", "criterion"))
+    name = next((name for name in names if isinstance(name, str)), "")
+    own = any(
+        kind.__module__.startswith("sklearn.") and "fit" in vars(kind)
+        for kind in type(model).__mro__
+    )
+    if not own:
+        plain = name in ("", "squared_error", "mse")
+        return name, {} if plain else record.SQUARED_INSTEAD
+    if name == "quantile" or isinstance(model, linear_model.QuantileRegressor):
+        level = model.quantile if hasattr(model, "quantile") else model.alpha
+        return "quantile", {"loss": "quantile", "levels": (float(level),)}
+    return name, _LOSSES.get(name, {})
+
+
+def _classifier(model: Any, layout: Layout) -> Objective:
+    weights = getattr(model, "class_weight", None)
+    # Calibration undoes the weights of the model inside.
+    if weights is None and not isinstance(model, CalibratedClassifierCV):
+        weights = getattr(getattr(model, "estimator", None), "class_weight", None)
+    name = str(getattr(model, "loss", ""))
+    return Objective(
+        name=name,
+        scale=2.0 if name == "exponential" else 1.0,
+        class_weights=weights if isinstance(weights, str | dict) else None,
+        layout=layout,
+        **record.SOFTMAX if len(getattr(model, "classes_", ())) > 2 else record.SIGMOID,
+    )
+
+
+def _layout(model: Any) -> Layout:
+    names = getattr(model, "feature_names_in_", None)
+    names = None if names is None else tuple(names)
+    if not isinstance(model, _BINNED + _TREES):
+        return Layout(names)
+    signs = getattr(model, "monotonic_cst", None)
+    if isinstance(signs, dict):
+        signs = [signs.get(name, 0) for name in names or ()]
+    marks = getattr(model, "is_categorical_", None)
+    monotone, categorical = (
+        () if each is None else tuple(np.flatnonzero(each).tolist())
+        for each in (signs, marks)
+    )
+    return Layout(names, monotone, categorical, float32=isinstance(model, _TREES))
+
+
+def _members(model: Any) -> list[Any]:
+    if isinstance(model, CalibratedClassifierCV):
+        return [each.estimator for each in model.calibrated_classifiers_]
+    bagged = isinstance(model, ensemble.BaggingRegressor | ensemble.BaggingClassifier)
+    if not (bagged or isinstance(model, _COMMITTEES)):
+        return []
+    # One against the rest stands a constant in for a class that every row had.
+    return [each for each in model.estimators_ if hasattr(each, "fit")]
+
+
+def _shared_loss(model: Any, members: list[tuple[Any, Objective]]) -> Objective:
+    """Return the objective of members whose predictions are averaged or set abreast."""
+    if any(wrappers.target_transformers(member) for member, _ in members):
+        return Objective(name="transformed targets", **record.SQUARED_INSTEAD)
+    first, *others = (replace(each, layout=Layout()) for _, each in members)
+    for each in (first, *others):
+        if each.refusal:
+            return each
+    for each in others:
+        if any(
+            getattr(each, name) != getattr(first, name)
+            for name in ("loss", "levels", "power", "response", "scale", "warning")
+        ):
+            return Objective(name="mixed", **record.SQUARED_INSTEAD)
+    return replace(first, library="")
+
+
+def _shared_layout(model: Any, members: list[tuple[Any, Objective]]) -> Layout:
+    """Return what members that take the ensemble's own columns agree on."""
+    subsets = getattr(model, "estimators_features_", None)
+    layouts = [each.layout for _, each in members]
+    reshaped = [bool(wrappers.all_transformers(member)) for member, _ in members]
+    monotone: set[int] = set()
+    for k, layout in enumerate(layouts):
+        if layout.monotone and reshaped[k]:
+            raise ValueError(
+                f"A member of this {type(model).__name__} is monotone in columns that "
+                "its own Pipeline makes, so a patch could not stay monotone. Put the "
+                "Pipeline's transformers before the ensemble."
+            )
+        monotone |= {j if subsets is None else subsets[k][j] for j in layout.monotone}
+    alike = len(set(map(repr, layouts))) == 1 and subsets is None and not any(reshaped)
+    shared = layouts[0] if alike else _layout(model)
+    return replace(shared, monotone=tuple(sorted(map(int, monotone))))
