@@ -32,7 +32,7 @@ from skboost._warnings import warn
 # With more, scoring every step for the table would take a quarter of the search.
 MAX_SCORES = 2**24
 # The protected rows' weights on the way to the final step, which gives them 1.
-WAYPOINT_WEIGHTS = 64, 16, 4
+WAYPOINT_WEIGHTS = 1024, 32
 
 
 class ConvexSolver(WeightsSolver):

@@ -16,8 +16,6 @@ from skboost._llboost.solvers.convex.selection import Choice, choose_step, row_l
 from skboost._llboost.solvers.convex.smooth import SmoothLoss
 from skboost._llboost.solvers.problem import FixedRows, Problem
 
-POWER = 0.0
-
 
 class ConvexSearch:
     """Minimises the loss within radius ``gamma``; None chooses it out of fold."""
@@ -58,7 +56,8 @@ class ConvexSearch:
         heavier = replace(problem, protected=replace(old, weights=weight * old.weights))
         search = type(self)(heavier, None)
         search._radius, start = self._radius, self._point * (1 / weight)
-        step = Step(self._minimiser.penalty * weight**POWER, start, None)
+        # With the ridge as it was, the step would hide between the protected rows.
+        step = Step(self._minimiser.penalty * weight**0.5, start, None)
         return search, search._shortened(search._minimiser.polish(step))
 
     def constrain(self, rows: FixedRows) -> Array:
