@@ -43,7 +43,7 @@ class ConvexSearch:
             self.choice = choice = choose_step(minimiser.held_out, path, record)
             if choice.index:
                 if choice.share < 1:
-                    self._radius = choice.share * self._norm(choice.step.coordinates)
+                    self._radius = choice.share * self._length(choice.step.coordinates)
                 point = self._shortened(minimiser.polish(choice.step))
         self.n_steps, self.converged = minimiser.n_steps, minimiser.converged
         self._point: Array = point
@@ -54,7 +54,7 @@ class ConvexSearch:
         problem, old = self.problem, self.problem.protected
         assert old is not None
         heavier = replace(problem, protected=replace(old, weights=weight * old.weights))
-        search = type(self)(heavier, None)
+        search = type(self)(heavier, self.gamma)
         search._radius, start = self._radius, self._point * (1 / weight)
         # With the ridge as it was, the step would hide between the protected rows.
         step = Step(self._minimiser.penalty * weight**0.5, start, None)
@@ -81,8 +81,15 @@ class ConvexSearch:
         return self._shortened(minimise_in_ball(minimiser, gamma, least, backend))
 
     def _shortened(self, point: Array) -> Array:
+        if self._radius == math.inf:
+            return point
         # The constraints allow the head itself, and so any share of a step.
-        return point * min(1.0, self._radius / (self._norm(point) or 1.0))
+        return point * min(1.0, self._radius / (self._length(point) or 1.0))
 
-    def _norm(self, point: Array) -> float:
-        return float(self.problem.backend.xp.linalg.vector_norm(point))
+    def _length(self, point: Array) -> float:
+        """Return the norm that a given gamma limits, or else how far the new rows move.
+
+        Constraints may turn a chosen step into one that moves them less, but is longer.
+        """
+        moves = point if self.gamma is not None else self.problem.new.features.times(point)
+        return float(self.problem.backend.xp.linalg.vector_norm(moves))
