@@ -1,12 +1,13 @@
 """Keeping every label with the defaults, where the protected rows are in a file.
 
 The floor is one float32 Gram matrix of those rows. The largest file takes 10.5 GB.
-Keep the machine otherwise idle (Linux).
+Keep the machine otherwise idle, or count CPU seconds on one thread (Linux).
 """
 
 import argparse
 import tempfile
 import threading
+import time
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -19,6 +20,7 @@ from sklearn.frozen import FrozenEstimator
 from sklearn.linear_model import LogisticRegression
 from synthetic import BATCH_SIZE, SyntheticFeatures
 from tables import joined
+from threadpoolctl import threadpool_limits
 
 from skboost import LLBoostClassifier
 
@@ -54,9 +56,12 @@ def watching_memory():
         done.set()
 
 
-def boost(size, path, device, shifted):
+def boost(size, path, device, shifted, cpu_time):
     """Return the cells of one row of the table."""
     bench, floor = Bench(size, device), 0.0
+    if cpu_time:
+        threadpool_limits(1)
+        bench.clock = time.thread_time
     rows = np.memmap(path, np.float32, "r", shape=(size.n_train, size.n_features))
     blocks = np.array_split(rows, -(-len(rows) // BATCH_SIZE))
     for block in blocks:
@@ -107,6 +112,9 @@ def main():
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--sizes", nargs="*", choices=SIZES, default=list(SIZES))
     parser.add_argument("--refit", action="store_true", help="compare with a refit")
+    parser.add_argument("--cpu-time", action="store_true", help="and use one thread")
+    kinds = "alike", "shifted"
+    parser.add_argument("--new-rows", nargs="*", choices=kinds, default=kinds)
     options = parser.parse_args()
     print(f"Synthetic features, on {alone(describe, options.device)}.")
     names = "seconds", "floor, s", "x floor", "peak, GB", "flips", "test, %"
@@ -114,9 +122,9 @@ def main():
     for size in map(SIZES.get, options.sizes):
         with tempfile.TemporaryDirectory() as folder:
             write_rows(size, path := Path(folder, "rows"))
-            for shifted in (False, True):
-                cells = alone(boost, size, path, options.device, shifted)
-                print_row(size, "shifted" if shifted else "alike", *cells)
+            for kind in options.new_rows:
+                how = options.device, kind == "shifted", options.cpu_time
+                print_row(size, kind, *alone(boost, size, path, *how))
     if options.refit:
         print_header("model", "shifted, %", "old domain, %", "flips", "seconds")
         runs = np.array([list(beside_a_refit(seed)) for seed in range(3)])

@@ -1,7 +1,7 @@
 """What a model does to some rows, compared with the old one a block at a time."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Self
 
 import numpy as np
@@ -43,6 +43,12 @@ class Findings:
     nearest: Nearest = field(default_factory=Nearest)
     on_device: bool = False
 
+    def at(self, places: HostArray) -> Self:
+        """Return the same findings, for rows that stand at these places among all."""
+        broken = {kind: places[rows] for kind, rows in self.broken.items()}
+        nearest = replace(self.nearest, rows=places[self.nearest.rows])
+        return replace(self, broken=broken, nearest=nearest)
+
     @classmethod
     def merge(cls, parts: Sequence[Self]) -> Self:
         """Join the findings on separate rows."""
@@ -80,7 +86,8 @@ def check_outputs(
     for before, after in blocks:
         xp = array_namespace(before.scores)
         rows = slice(stop, stop := stop + before.scores.shape[1])
-        drifts.append(xp.max(xp.abs(after.scores - before.scores)))
+        change = after.scores - before.scores
+        drifts.append(xp.maximum(xp.max(change), -xp.min(change)))
         if isinstance(link, DecisionLink):
             before, after = (_decided(outputs, link) for outputs in (before, after))
             flips.append(
@@ -90,7 +97,7 @@ def check_outputs(
             excesses.append(
                 xp.stack([c.excess(rows, before, after) for c in constraints])
             )
-    drift = float(xp.max(xp.stack([xp.asarray(each) for each in drifts])))
+    drift = abs(float(xp.max(xp.stack([xp.asarray(each) for each in drifts]))))
     n_flips = int(sum(flips))
     if not constraints:
         return Findings(drift, n_flips, {})

@@ -83,7 +83,11 @@ class ConvexSolver(WeightsSolver):
             trials.append(chosen)
         else:
             trials[search.choice.index] = (*chosen, *trials[search.choice.index][2:])
-        return replace(patch, step=within(step, gamma))
+        patch = replace(patch, step=within(step, gamma))
+        if job.fix is not None:  # which moves the step again
+            return patch
+        suspects = self.head.protected.screen(step, self.promises, job.backend)
+        return self.add(patch, suspects) or patch
 
     def fix(self, patch: Patch) -> Patch:
         if patch.step is None:  # whatever was learned was turned down

@@ -1,6 +1,7 @@
 """Fixing rows of a head with very many classes, of which few have to move."""
 
 import copy
+from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from dataclasses import replace
 
@@ -67,6 +68,9 @@ class FewClassesSolver(Solver):
         self._classes = classes
         self._narrow()
         return self.fix(patch)
+
+    def waypoints(self, patch: Patch) -> Iterator[Patch]:
+        yield patch  # which is the least that fixes the rows already
 
     def _leading(self, step: HostArray | None) -> HostArray:
         """Return the classes that score highest on some row, after that step."""

@@ -1,7 +1,5 @@
 """Keeping promises to many rows, of which the solver sees only those that matter."""
 
-from dataclasses import replace
-
 import numpy as np
 
 from skboost._llboost.arrays.backend import HostArray, block_slices
@@ -68,10 +66,7 @@ class WorkingSet:
             (Outputs(head.scores(some)), Outputs(head.scores(some, step)))
             for some in (self._fetch(rows[b]) for b in block_slices(len(rows), width))
         )
-        found = check_outputs(pairs, self.job.link, self.promises)
-        return replace(
-            found, nearest=replace(found.nearest, rows=rows[found.nearest.rows])
-        )
+        return check_outputs(pairs, self.job.link, self.promises).at(rows)
 
     def places(self, rows: list[HostArray]) -> HostArray:
         """Map some rows of each set to their places among all rows."""

@@ -76,6 +76,12 @@ class ProtectedRows(HeadRows):
         """Return weighted rows whose drift costs what that of all the rows does."""
         return self.matrix, self.sample.row_weights
 
+    def screen(
+        self, step: Step, promises: Sequence[Constraint], backend: Backend
+    ) -> Findings:
+        """Guess which rows that the solver has not seen a step would break."""
+        return Findings(0.0, 0, {})
+
     def compare(
         self,
         head: "Head",

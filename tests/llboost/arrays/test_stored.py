@@ -16,6 +16,7 @@ from skboost._llboost import feature_subspace
 from skboost._llboost.arrays import backend, stored
 from skboost._llboost.constraints.findings import Findings
 from skboost._llboost.fit import problem, working_set
+from skboost._llboost.solvers import screening
 from skboost._llboost.solvers.convex import folds, projection
 from skboost._llboost.subspace import sources
 from skboost.exceptions import ConflictError
@@ -138,6 +139,23 @@ def test_a_bar_shows_each_pass_and_a_clone_shares_the_file(tmp_path, capsys):
     shown = capsys.readouterr().err
     assert "summary: 100%" in shown
     assert "check: 100%" in shown
+
+
+@pytest.mark.parametrize("store", ["file", "dask"], indirect=True)
+def test_a_search_among_narrow_leads_spares_a_check(store, monkeypatch):
+    head, old, new, _ = drifted_classes(5, 4000)
+    passes, reduce = [], stored.Stored.reduce
+    monkeypatch.setattr(
+        stored.Stored,
+        "reduce",
+        lambda *given: passes.append(given[-1]) or reduce(*given),
+    )
+    model = LLBoostClassifier(head, protect=store(old))
+    expected, n_checks = model.fit(*new).perturbation_, passes.count("check")
+    passes.clear()
+    monkeypatch.setattr(screening, "MANY_OUTPUTS", 5)
+    assert_allclose(model.fit(*new).perturbation_, expected, atol=1e-3)
+    assert passes == ["summary", "search", *["check"] * (n_checks - 1)]
 
 
 @pytest.fixture

@@ -23,6 +23,7 @@ from skboost._llboost.heads.base import Head, ProtectedRows, Step, WeightsHead
 from skboost._llboost.heads.linear.adapter import as_matrix
 from skboost._llboost.heads.linear.blocks import HeadPair
 from skboost._llboost.links.base import Link
+from skboost._llboost.solvers.screening import screen
 from skboost._llboost.subspace.curvature import stand_ins
 from skboost._llboost.subspace.sources import summarise
 
@@ -60,6 +61,11 @@ class StoredRows(ProtectedRows):
 
     def stand_ins(self, link: Link, backend: Backend) -> tuple[Any, HostArray]:
         return stand_ins(self.stored, self.weights, link, backend)
+
+    def screen(
+        self, step: Step, promises: Sequence[Constraint], backend: Backend
+    ) -> Findings:
+        return screen(self.stored, self.matrix, self.weights, step, promises, backend)
 
     def compare(
         self,
