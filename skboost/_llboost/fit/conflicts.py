@@ -3,6 +3,8 @@
 Rows are given by their indices among the job's fixed rows, and among the protected.
 """
 
+import math
+
 import numpy as np
 
 from skboost._llboost.arrays.backend import HostArray
@@ -15,9 +17,16 @@ MOST_NAMED = 10
 
 
 def clash(
-    job: Job, guarantee: Guarantee, own: HostArray, others: HostArray
+    job: Job,
+    guarantee: Guarantee,
+    own: HostArray,
+    others: HostArray,
+    excess: float = math.inf,
 ) -> ConflictError:
-    """Return the error for fixed rows that clash with each other or with ``others``."""
+    """Return the error for fixed rows that clash with each other or with ``others``.
+
+    With a finite ``excess`` they nearly do: a fix's step is that many times too long.
+    """
     head, settings, protected = job.head, job.settings, job.head.protected
     assert job.fixed is not None
     holds = guarantee.keeps_outputs or guarantee.rank > 0
@@ -39,12 +48,17 @@ def clash(
         ways.append("allow some drift, with max_drift or rank")
     if not isinstance(settings.margin, str):
         ways.append("lower the margin")
-    if not head.always_has_room:
-        ways.append("give the head more room with a kernel")
+    ways += head.more_room
     cause = f"the protected rows {_listed(others)}" if len(others) else "the guarantee"
+    found = f"No model fixes the new rows {_listed(own)}: they clash"
+    if excess < math.inf:
+        found = (
+            f"Only an absurdly large step could fix the new rows {_listed(own)}, at "
+            f"least {excess:.1g} times as long as their errors ask for: they nearly "
+            "clash"
+        )
     return ConflictError(
-        f"No model fixes the new rows {_listed(own)}: they clash with each other or "
-        f"with {cause}. You can {'; or '.join(ways)}.",
+        f"{found} with each other or with {cause}. You can {'; or '.join(ways)}.",
         own,
         others,
     )
@@ -79,10 +93,16 @@ def lost_to_rounding(
     (kind, own), *_ = unfixed.broken.items()
     broken = {} if rejected is None else rejected.broken
     others = next((rows for k, rows in broken.items() if k is not kind), own[:0])
+    size = (
+        ""
+        if rejected is None
+        else f", and moves a protected score by {rejected.drift:.3g}"
+    )
+    ways = "check those", "use float64", *job.head.more_room
     return ConflictError(
-        "The step that fixes the must_fix rows is so large that the model's own "
-        "rounding breaks a promise. They probably lie very near protected rows, or "
-        "each other, with other targets. Check those, or use float64.",
+        "The step that fixes the must_fix rows is too large to keep every promise in "
+        f"the model's own precision{size}. They probably lie very near protected rows, "
+        f"or each other, with other targets. You can {'; or '.join(ways)}.",
         _places(job, own),
         job.head.protected.places(others[:MOST_NAMED]),
     )

@@ -10,12 +10,14 @@ from tqdm.auto import tqdm
 
 from skboost._llboost.arrays.backend import Array
 from skboost._llboost.arrays.features import Features
-from skboost._llboost.arrays.units import choose_units
+from skboost._llboost.arrays.rows import stack_rows
+from skboost._llboost.arrays.units import MAX_ROWS, MIN_ROWS, choose_units
 from skboost._llboost.constraints.base import LinearConstraint
 from skboost._llboost.constraints.findings import Findings
 from skboost._llboost.fit import conflicts
 from skboost._llboost.fit.coordinates import Coordinates, Reduction
-from skboost._llboost.fit.guarantee import linear_constraints
+from skboost._llboost.fit.guarantee import Guarantee, linear_constraints
+from skboost._llboost.fit.harm import share_changed
 from skboost._llboost.fit.job import Job
 from skboost._llboost.fit.problem import WeightsSolver, within
 from skboost._llboost.fit.solve import Patch
@@ -28,9 +30,12 @@ from skboost._llboost.solvers.convex.projection import Infeasible
 from skboost._llboost.solvers.convex.solver import ConvexSearch
 from skboost._llboost.solvers.problem import FixedRows, PricedRows
 from skboost._warnings import warn
+from skboost.exceptions import ConflictError
 
 # With more, scoring every step for the table would take a quarter of the search.
 MAX_SCORES = 2**24
+# preserve="auto" looks no further if fixes that keep outputs change so few unseen rows.
+HARMLESS_SHARE = 0.03
 # The protected rows' weights on the way to the final step, which gives them 1.
 WAYPOINT_WEIGHTS = 1024, 32
 
@@ -45,13 +50,21 @@ class ConvexSolver(WeightsSolver):
         assert isinstance(head, WeightsHead)
         # A given gamma is a norm in the head's own units.
         if job.gamma is None and head.keeps_outputs is None:
-            old = head.protected.matrix, head.protected.sample.row_weights
-            units = choose_units(new.given.matrix[new.rows], *old, head.has_intercept)
+            old, rows = head.protected, new.given.matrix[new.rows]
+            if job.fix is not None and not (
+                job.has_evidence and rows.shape[0] >= MIN_ROWS
+            ):
+                stride = -(-len(old.sample) // MAX_ROWS)
+                rows = stack_rows(rows, old.matrix[::stride])
+            units = choose_units(
+                rows, old.matrix, old.sample.row_weights, head.has_intercept
+            )
+        self._learned: Array | None = None
         super().__init__(job, units)
+        if job.fix is not None and self._may_keep_labels():
+            self._choose_for_fixes()
         if job.gamma is None and job.has_evidence and self.has_room:
             self._prepare_folds()
-        self._working = WorkingSet(job, self.promises, self.problem.protected)
-        self._learned: Array | None = None
 
     def learn(self) -> Patch:
         job, trials = self.job, list[tuple[float, ...]]()
@@ -119,6 +132,25 @@ class ConvexSolver(WeightsSolver):
             point = self._learned if self.job.fix is None else self._fixed()
             yield self._moved(timid, point)
 
+    def _pose(self, guarantee: Guarantee) -> None:
+        super()._pose(guarantee)
+        self._working = WorkingSet(self.job, self.promises, self.problem.protected)
+
+    def _choose_for_fixes(self) -> None:
+        """Keep only labels, if the null space has no fix or a much more harmful one."""
+        outputs, harm = self.guarantee, self._harm_of_fixes()
+        if harm > HARMLESS_SHARE:
+            self._keep_labels()
+            if harm < math.inf and self._harm_of_fixes() > harm / 2:
+                self._pose(outputs)
+
+    def _harm_of_fixes(self) -> float:
+        try:
+            step = self._moved(Patch(), self._fixed()).step
+        except ConflictError:
+            return math.inf
+        return 0.0 if step is None else share_changed(self.job, step)
+
     def _moved(self, patch: Patch, point: Array) -> Patch:
         if not (point.size and (step := self.coordinates.lift(point)).any()):
             return patch
@@ -143,7 +175,7 @@ class ConvexSolver(WeightsSolver):
             )
             if isinstance(error, TooFar):
                 raise conflicts.too_far(job, own, old, error.norm) from None
-            raise conflicts.clash(job, self.guarantee, own, old) from None
+            raise conflicts.clash(job, self.guarantee, own, old, error.excess) from None
 
     def _protected(self) -> PricedRows:
         job, rows, summary = self.job, self.head.protected, self.guarantee.summary

@@ -32,8 +32,8 @@ class WeightsSolver(Solver):
         assert isinstance(job.head, WeightsHead)
         self.head, settings = job.head, job.settings
         self._pose(choose_guarantee(self.head, settings, units, job.backend))
-        if not self.has_room and settings.preserve == "auto" and settings.rank is None:
-            self._pose(Guarantee(False, True, None, units, self.guarantee.spectrum))
+        if not self.has_room and self._may_keep_labels():
+            self._keep_labels()
 
     @classmethod
     @contextmanager
@@ -44,6 +44,16 @@ class WeightsSolver(Solver):
         with open_backend(device, settings.seed) as backend:
             cost.check_fits(backend)
             yield backend
+
+    def _may_keep_labels(self) -> bool:
+        """Tell whether outputs are kept only because ``preserve="auto"`` saw room."""
+        settings = self.job.settings
+        automatic = settings.preserve == "auto" and settings.rank is None
+        return automatic and self.guarantee.keeps_outputs
+
+    def _keep_labels(self) -> None:
+        old = self.guarantee
+        self._pose(Guarantee(False, True, None, old.units, old.spectrum))
 
     def _protected(self) -> PricedRows | None:
         """Return the protected rows, as the head has them, if the search needs them."""

@@ -124,6 +124,8 @@ class Head(ABC):
     always_has_room: ClassVar[bool] = False
     #: The options that it does not serve, each with its error's text.
     refuses: ClassVar[dict[str, str]] = {}
+    #: What a user can do where it has no room for a fix.
+    more_room: ClassVar[tuple[str, ...]] = ()
 
     model: Any
     protected: ProtectedRows
@@ -205,3 +207,7 @@ class WeightsHead(Head):
     #: direction needs holding and no column has units. Then, whether no step can move
     #: those rows at all.
     keeps_outputs: bool | None = None
+
+    def between_protected(self, n_rows: int) -> HostArray | None:
+        """Return features of rows between protected ones, unless those mix linearly."""
+        return None

@@ -91,6 +91,7 @@ class KernelHead(WeightsHead):
     """The features are an orthonormal basis of the corrections worth searching."""
 
     takes_raw_rows = always_has_room = True
+    more_room = ("give a smaller length_scale, or kernel='laplacian' if it is another",)
     refuses: ClassVar = {
         "FeatureSubspace": "max_drift and kernel need the protected rows, and a "
         "FeatureSubspace does not hold them. Set protect to the rows.",
@@ -106,14 +107,18 @@ class KernelHead(WeightsHead):
         if not isinstance(settings.length_scale, str):
             return cls(model, points, float(settings.length_scale), settings)
         tried = [multiple * points.median_distance() for multiple in scales.MULTIPLES]
-        if not (fair := ~new.marks("must_fix")).any():
-            return cls(model, points, tried[0], settings)
-        evidence = replace(new.where(fair), must_fix=None, stay_right=None)
-        few = replace(points, new=evidence, new_points=points.new_points[fair])
-        few = few.near_the_new(scales.MAX_PROTECTED_ROWS)
-        trial = scales.trial_settings(settings)
-        gains = [scales.held_out_gain(cls(model, few, s, trial), trial) for s in tried]
-        return cls(model, points, tried[np.argmax(gains)], settings)
+        best = tried[0]
+        if (fair := ~new.marks("must_fix")).any():
+            evidence = replace(new.where(fair), must_fix=None, stay_right=None)
+            few = replace(points, new=evidence, new_points=points.new_points[fair])
+            few = few.near_the_new(scales.MAX_PROTECTED_ROWS)
+            trial = scales.trial_settings(settings)
+            heads = (cls(model, few, scale, trial) for scale in tried)
+            best = tried[np.argmax([scales.held_out_gain(h, trial) for h in heads])]
+        for share in scales.NARROWER:
+            if (head := cls(model, points, share * best, settings))._can_fix(~fair):
+                break
+        return head
 
     def __init__(
         self,
@@ -171,6 +176,18 @@ class KernelHead(WeightsHead):
         # So that the rounding that is allowed for comes to the tolerance.
         self.precision = max(TOLERANCE / 1024, model.precision)
         self.terms = float(np.abs(outputs).max())
+
+    def _can_fix(self, marks: HostArray) -> bool:
+        """Tell whether the protected rows leave these new ones room, copies aside."""
+        features, points = self.new.matrix[marks], self._points
+        tight = points.new_points[marks][np.vecdot(features, features) < scales.ROOM]
+        gaps = distances(tight, points.old_points).min(axis=1)
+        return not (gaps > 0.01 * self.length_scale).any()
+
+    def between_protected(self, n_rows: int) -> HostArray:
+        points = self._points.old_points
+        ends = np.random.default_rng(0).integers(len(points), size=(2, n_rows))
+        return self._basis(points[ends].mean(axis=0))
 
     def nearest_protected(self, rows: HeadRows) -> HostArray:
         points = self._points.standardiser(self._model.inputs(rows.X))

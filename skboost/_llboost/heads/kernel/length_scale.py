@@ -11,6 +11,9 @@ from skboost._llboost.heads.base import Head
 
 # Multiples of the median distance. The first wins where the rows cannot tell.
 MULTIPLES = 1.0, 0.3, 3.0
+# A wide, smooth kernel is all but fixed by the protected rows. It is narrowed by these
+# factors until a row that has to be fixed has this share of its own variance left.
+NARROWER, ROOM = (1.0, 0.3, 0.1), 1e-4
 # Only so many protected rows take part in the choice, most of them near the new ones.
 MAX_PROTECTED_ROWS = 1500
 

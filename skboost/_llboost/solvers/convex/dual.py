@@ -69,6 +69,9 @@ def _correct_guess(
         if active.any():
             factor = _factorise(kernel[np.ix_(active, active)], 0.0)
             multipliers[active] = cho_solve(factor, gaps[active], check_finite=False)
+            if multipliers.max() > 10:  # take back what the ridge gave way
+                left = (gaps - kernel @ multipliers)[active]
+                multipliers[active] += cho_solve(factor, left, check_finite=False)
         violated = (gaps - kernel @ multipliers > 1e-10) & ~active
         if not violated.any() and multipliers.min() >= 0:
             return multipliers

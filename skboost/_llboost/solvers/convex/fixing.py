@@ -1,10 +1,12 @@
 """The step that fixes some rows, and moves the protected ones least."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 
 import numpy as np
 
 from skboost._llboost.arrays.backend import Array, Backend, HostArray
+from skboost._llboost.arrays.features import Features
 from skboost._llboost.solvers.convex.ball import minimise_in_ball
 from skboost._llboost.solvers.convex.eigenbasis import Eigenbasis, find_eigenbasis
 from skboost._llboost.solvers.convex.projection import Infeasible
@@ -26,21 +28,16 @@ class TooFar(Infeasible):
 def _drift_from(
     start: Array,
     sets: Sequence[FixedRows | PricedRows | None],
-    protected: PricedRows | None,
-    learned: NewRows | None,
+    parts: Sequence[tuple[Features, HostArray]],
+    floor: float,
     backend: Backend,
 ) -> Quadratic:
-    """Return the squared drift of some rows from where ``start`` puts them."""
-    parts = [(rows.features, rows.weights) for rows in (protected, learned) if rows]
-    if protected is None:
-        eigenbasis = Eigenbasis(backend.zeros(start.shape[1]) + 1, None, [], 1.0)
-    else:
-        eigenbasis = find_eigenbasis(parts)
-    floor = FLOOR * float(np.quantile(backend.to_host(eigenbasis.energy), 0.9))
-    energy = eigenbasis.energy + (max(floor, 1e-10 * eigenbasis.largest) or 1.0)
-    return Quadratic(
-        eigenbasis, energy, eigenbasis.rotate(start) * energy, sets, backend
-    )
+    """Return the squared drift of weighted rows from where ``start`` puts them."""
+    plain = Eigenbasis(backend.zeros(start.shape[1]) + 1, None, [], 1.0)
+    basis = find_eigenbasis(parts) if parts else plain
+    least = floor * float(np.quantile(backend.to_host(basis.energy), 0.9))
+    energy = basis.energy + (max(least, 1e-14 * basis.largest) or 1.0)
+    return Quadratic(basis, energy, basis.rotate(start) * energy, sets, backend)
 
 
 def fix_rows(
@@ -65,14 +62,24 @@ def fix_rows(
         if len(wrong := np.flatnonzero(backend.to_host(misses) > 0)):
             raise Infeasible([wrong])
         return start
-    nearest = _drift_from(
-        start, [fixed, protected, *others], protected, learned, backend
-    )
-    point = nearest.minimise(0.0)
+    sets = [fixed, protected, *others]
+    parts = [(r.features, r.weights) for r in (protected, learned) if r and protected]
+    try:
+        nearest = _drift_from(start, sets, parts, FLOOR, backend)
+        point = nearest.minimise(0.0)
+    except Infeasible:
+        # The floor makes a long step along a faint direction look like a conflict.
+        # Without it, and with all rows, the columns' units make no difference.
+        parts.append((fixed.features, np.ones(fixed.features.n_rows)))
+        nearest = _drift_from(start, sets, parts, 0.0, backend)
+        point = nearest.minimise(0.0)
     if gamma is None or float(xp.linalg.vector_norm(point)) <= gamma:
         return point
+    binding = nearest.project.binding_rows
     # Aim inside, for this point cannot be shortened afterwards.
-    point = minimise_in_ball(nearest, max(gamma * (1 - 1e-6), 1e-300), 0.0, backend)
+    with suppress(Infeasible):  # which the point so far shows to be false
+        point = minimise_in_ball(nearest, max(gamma * (1 - 1e-6), 1e-300), 0.0, backend)
+        binding = nearest.project.binding_rows
     if (norm := float(xp.linalg.vector_norm(point))) > gamma:
-        raise TooFar(nearest.project.binding_rows, norm)
+        raise TooFar(binding, norm)
     return point

@@ -1,5 +1,6 @@
 """The nearest point that meets all constraints, found from the few that bind."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from typing import Self
@@ -23,15 +24,20 @@ from skboost._llboost.solvers.problem import FixedRows, PricedRows
 FIRST_BATCH = 128
 # Multipliers this many times the largest gap come from a conflict, and not from a step.
 CONFLICT = 1e7
+# What rounding leaves of unit normals that cancel.
+NOTHING_LEFT = 1e-9
 # With this many outputs and inequalities, the dual is sparse, and slow to factorise.
 MANY_OUTPUTS, MANY_INEQUALITIES = 16, 1000
 
 
 class Infeasible(Exception):
-    """No point meets the constraints. ``rows`` lists for each set those that clash."""
+    """No point meets the constraints. ``rows`` lists for each set those that clash.
 
-    def __init__(self, rows: list[HostArray]) -> None:
-        self.rows = rows
+    If ``excess`` is finite, one might, but only that many times farther than the gaps.
+    """
+
+    def __init__(self, rows: list[HostArray], excess: float = math.inf) -> None:
+        self.rows, self.excess = rows, excess
 
 
 @dataclass(frozen=True)
@@ -121,10 +127,27 @@ class Projection:
                 active.multipliers[:] = 0
                 part = sparse.csr_array(kernel)[np.ix_(clashing, clashing)].toarray()
                 active.multipliers[clashing] = smallest_clash(part, gaps[clashing])
-                raise Infeasible(self._rows_by_set(1e-6))
+                excess = self._excess(hessian, lengths, gaps)
+                raise Infeasible(self._rows_by_set(1e-6), excess)
             active.cushions[clashing] = 0
         self._slacks = kernel @ multipliers - gaps
         return point + hessian.times(normals.combine(multipliers / lengths))
+
+    def _excess(
+        self, hessian: InverseHessian, lengths: HostArray, gaps: HostArray
+    ) -> float:
+        """Test the multipliers' proof of a clash on the rows, which round less.
+
+        Their weighted sum says that a step along what is left of the normals must
+        close the summed gaps. Only if nothing is left does no step at all.
+        """
+        assert self._active is not None
+        weights = self._active.multipliers
+        left = self._normals.combine(weights / lengths)
+        norm = abs(float(self.backend.xp.sum(left * hessian.times(left)))) ** 0.5
+        if norm <= NOTHING_LEFT * weights.sum():
+            return math.inf
+        return float(weights @ gaps / norm / gaps.max())
 
     def _is_sparse(self, point: Array) -> bool:
         """Tell whether the dual may be solved roughly, with some room to spare."""

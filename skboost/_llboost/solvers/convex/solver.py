@@ -91,5 +91,7 @@ class ConvexSearch:
 
         Constraints may turn a chosen step into one that moves them less, but is longer.
         """
-        moves = point if self.gamma is not None else self.problem.new.features.times(point)
+        moves = (
+            point if self.gamma is not None else self.problem.new.features.times(point)
+        )
         return float(self.problem.backend.xp.linalg.vector_norm(moves))
