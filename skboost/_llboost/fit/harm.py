@@ -77,7 +77,9 @@ def _unseen_scores(job: Job, step: HostArray) -> tuple[HostArray, HostArray]:
     elif len(moved):
         count = old.n_rows if old.has_rows else old.sample.row_weights.sum()
         unshown = _unshown_spread(rows.matrix, count)
-        factor = np.linalg.qr((step[moved, : len(unshown)] * unshown).T, mode="r")
+        factor = np.asarray(
+            np.linalg.qr((step[moved, : len(unshown)] * unshown).T, mode="r")
+        )
         noise = np.random.default_rng(0).standard_normal((len(factor), len(draws)))
         after[moved] += factor.T @ noise
     return before, after
