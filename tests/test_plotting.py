@@ -25,6 +25,7 @@ from skboost import (
 )
 from skboost.datasets import make_gaussian_regression
 from skboost.plotting import (
+    ChangeRateDisplay,
     GammaSearchDisplay,
     SpectrumDisplay,
     StarHistoryDisplay,
@@ -45,7 +46,12 @@ def star(net=None, **parameters):
     return StarEnsembleRegressor(net, random_state=0, **settings).fit(X, Y)
 
 
+def held_back():
+    return boosted(holdout=DATA.X_test[:200], max_drift=0.3, max_change_rate=0.2)
+
+
 MAKERS = {
+    ChangeRateDisplay: held_back,
     SpectrumDisplay: boosted,
     GammaSearchDisplay: boosted,
     StarHistoryDisplay: star,
@@ -161,3 +167,18 @@ def test_importing_loads_no_extra():
         "print({'cupy', 'dask', 'matplotlib', 'skorch', 'torch'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", program]).strip() == b"set()"
+
+
+def test_the_path_goes_from_the_model_to_the_patch_without_a_limit():
+    model = held_back()
+    display = ChangeRateDisplay.from_estimator(model)
+    free = boosted(holdout=model.holdout, max_drift=0.3)
+    gain = free.best_score_ - free.baseline_score_
+    assert_allclose(
+        display.line_.get_xydata()[[0, -1]], [[0, 0], [free.change_rate_, gain]]
+    )
+    assert display.marker_.get_xdata()[0] == model.change_rate_ < free.change_rate_
+    assert display.limit_line_.get_xdata()[0] == 0.2
+    assert ChangeRateDisplay.from_estimator(free).limit_line_ is None
+    with pytest.raises(ValueError, match="holdout"):
+        ChangeRateDisplay.from_estimator(boosted())

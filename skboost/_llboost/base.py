@@ -43,7 +43,11 @@ ANY_VALUES = {
     "allow_nd": True,
 }
 # What an estimator that an earlier release fitted would have had.
-ADDED_ATTRIBUTES = {"change_rate_": None, "change_rate_bound_": None}
+ADDED_ATTRIBUTES = {
+    "change_rate_": None,
+    "change_rate_bound_": None,
+    "change_path_": None,
+}
 
 
 class HostScoreMixin:

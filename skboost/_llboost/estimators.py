@@ -109,6 +109,9 @@ class LLBoostRegressor(HostScoreMixin, RegressorMixin, BaseLLBoost):
     change_rate_bound_ : float or None
         An exact 95% upper bound on that share among such rows. With
         ``max_change_rate`` it is that limit.
+    change_path_ : dict of ndarray, or None
+        The "change_rate" on ``holdout``, and the "gain" of ``scoring`` on the new rows,
+        of ever bolder patches. Without ``max_change_rate`` they are the patch, shrunk.
     coef_, intercept_ : ndarray
         The patched head's weights, in its own shapes. Absent with a ``kernel``.
     perturbation_ : ndarray of shape (n_outputs, d)
@@ -299,7 +302,9 @@ class LLBoostClassifier(HostScoreMixin, ClassifierMixin, BaseLLBoost):
         ``preserve="labels"`` without a ``rank``.
     baseline_score_, best_score_, search_results_, n_iter_, validation_mask_
         As in :class:`LLBoostRegressor`.
-    change_rate_, change_rate_bound_, device_, n_features_in_, feature_names_in_
+    change_rate_, change_rate_bound_, change_path_
+        As in :class:`LLBoostRegressor`.
+    device_, n_features_in_, feature_names_in_
         As in :class:`LLBoostRegressor`.
 
     See Also

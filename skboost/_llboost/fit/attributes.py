@@ -5,12 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from skboost._change_rate import rate_bound
 from skboost._llboost.data.samples import Sample
 from skboost._llboost.data.settings import Settings
 from skboost._llboost.feature_subspace import FeatureSubspace
 from skboost._llboost.fit import messages
-from skboost._llboost.fit.change_rate import Holdout, limit_changes
+from skboost._llboost.fit.change_rate import Holdout, hold_back
 from skboost._llboost.fit.dispatch import Method
 from skboost._llboost.fit.job import Job
 from skboost._llboost.fit.patch import find_patch
@@ -22,6 +21,7 @@ from skboost._warnings import warn
 from skboost.exceptions import HeadKeptWarning
 
 TRIAL_COLUMNS = ("gamma", "validation_score", "out_of_fold_score", "out_of_fold_loss")
+WITHOUT_HOLDOUT = dict.fromkeys(("change_rate_", "change_rate_bound_", "change_path_"))
 
 
 def fit_attributes(
@@ -47,30 +47,18 @@ def fit_attributes(
     with kind.backend(head, settings) as backend:
         solver = kind(Job.of(head, settings, backend))
         unseen = None if holdout is None else Holdout(solver.job, holdout)
-        patch, limit = find_patch(solver), settings.max_change_rate
-        if unseen is not None and limit is not None and patch.step is not None:
-            patch = limit_changes(solver, patch, unseen, limit)
+        patch, rates = find_patch(solver), WITHOUT_HOLDOUT
+        if unseen is not None:
+            patch, rates = hold_back(solver, patch, unseen)
         if picked and new.must_fix is None and grown is None:
             messages.warn_if_all_wrong(solver.job)
         if patch.status not in ("boosted", "zero_gamma"):
             hint = " If rows of a new class are protected, take them out."
             cause = messages.why_kept(solver, patch)
             warn(cause + hint * (grown is not None), HeadKeptWarning)
-        attributes = _attributes(solver, patch) | _change_rate(unseen, patch, limit)
+        attributes = _attributes(solver, patch) | rates
         del solver, unseen  # so that what they hold on a GPU can be given back
     return attributes
-
-
-def _change_rate(
-    holdout: Holdout | None, patch: Patch, limit: float | None
-) -> dict[str, Any]:
-    rate = bound = None
-    if holdout is not None:
-        n_changed = holdout.count(patch.model)
-        rate = n_changed / holdout.n_rows
-        # A patch that was picked for its count has only the limit as its bound.
-        bound = limit or rate_bound(n_changed, holdout.n_rows)
-    return {"change_rate_": rate, "change_rate_bound_": bound}
 
 
 def _attributes(solver: Solver, patch: Patch) -> dict[str, Any]:

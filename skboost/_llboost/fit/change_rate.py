@@ -9,12 +9,12 @@ any of them may be returned.
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import cached_property
-from itertools import chain
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
-from skboost._change_rate import most_changes, moved_rows
+from skboost._change_rate import most_changes, moved_rows, rate_bound
 from skboost._llboost.arrays.backend import HostArray
 from skboost._llboost.data.holdout import in_blocks
 from skboost._llboost.data.samples import Sample
@@ -30,6 +30,8 @@ from skboost._llboost.links.base import DecisionLink
 
 # The path has this many patches on the straight line from one waypoint to the next.
 N_POINTS = 1024
+# The points of the whole path that ``change_path_`` keeps.
+N_TRACED = 25
 
 
 class Holdout:
@@ -85,51 +87,90 @@ class Holdout:
         return [self.job.head.read(Sample(X)) for X in in_blocks(self._X)]
 
 
-def limit_changes(
-    solver: Solver, patch: Patch, holdout: Holdout, limit: float
+def hold_back(
+    solver: Solver, patch: Patch, holdout: Holdout
+) -> tuple[Patch, dict[str, Any]]:
+    """Return the patch, or the boldest within the limit, and the fitted attributes."""
+    job, limit, path = solver.job, solver.job.settings.max_change_rate, [Patch(), patch]
+    if limit is not None and patch.step is not None:
+        waypoints = solver.waypoints(patch)
+        if job.head.protected.is_sample:  # the solver has not seen every row
+            waypoints = (keep_promises(solver, each) for each in waypoints)
+        path = [*waypoints, patch]
+    scores = [holdout.scores(each.step) for each in path]
+    if limit is not None and patch.step is not None:
+        most = most_changes(holdout.n_rows, limit)
+        passed = _passing(path, scores, holdout, most)
+        patch = _boldest(solver, path, passed, holdout, most)
+    n_changed = holdout.count(patch.model)
+    return patch, {
+        "change_rate_": n_changed / holdout.n_rows,
+        # A patch that was picked for its count has only the limit as its bound.
+        "change_rate_bound_": limit or rate_bound(n_changed, holdout.n_rows),
+        "change_path_": _trace(job, path, scores, holdout),
+    }
+
+
+def _passing(
+    path: list[Patch], scores: list[HostArray], holdout: Holdout, most: int
+) -> Iterator[Patch]:
+    """Test the path in order, and yield some of the patches that passed, last first."""
+    if holdout.changed(scores[0]).sum() > most:
+        return
+    for last, (start, end) in enumerate(pairwise(scores)):
+        if (reached := _walk(holdout.changed, start, end, most)) < N_POINTS:
+            for n in sorted({reached, reached - 1, reached * 7 // 8, reached // 2})[
+                ::-1
+            ]:
+                if n > 0:
+                    yield _between(path[last], path[last + 1], n)
+            yield from path[last::-1]
+            return
+    yield from path[::-1]
+
+
+def _boldest(
+    solver: Solver,
+    path: list[Patch],
+    passed: Iterator[Patch],
+    holdout: Holdout,
+    most: int,
 ) -> Patch:
-    """Return the boldest patch on the way to ``patch`` that passes, verified."""
-    job, most = solver.job, most_changes(holdout.n_rows, limit)
-    passed, least = _passing(solver, patch, holdout, most)
+    """Return the first that passes as a real model too: rounding may tip a row."""
+    job = solver.job
     for found in passed:
         # A short step may gain too little to show on the new rows, but must not lose.
         loses = job.judge.of_model(found.step) < job.judge.baseline
         if found.step is None or (loses and job.fix is None):
             continue
-        if found is not patch:
+        if found is not path[-1]:
             model = job.head.patched(found.step)
             findings = verify(solver, model, found.step)
             found = replace(found, model=model, findings=findings)
-        # The model's own rounding may tip a row that the scores did not.
         if not found.findings.broken and holdout.count(found.model) <= most:
             return found
-    if job.fix is not None and least.step is not None:
-        n_changed = holdout.count(job.head.patched(least.step))
+    if job.fix is not None and path[0].step is not None:
+        n_changed = holdout.count(job.head.patched(path[0].step))
         raise conflicts.too_many_changes(job, n_changed, holdout.n_rows, most)
-    return unchanged(solver, replace(patch, reason="change_rate"))
+    return unchanged(solver, replace(path[-1], reason="change_rate"))
 
 
-def _passing(
-    solver: Solver, patch: Patch, holdout: Holdout, most: int
-) -> tuple[Iterator[Patch], Patch]:
-    """Test the path. Return some patches that passed, last first, and its start."""
-    path: Iterator[Patch] = chain(solver.waypoints(patch), [patch])
-    if solver.job.head.protected.is_sample:  # the solver has not seen every row
-        path = (p if p is patch else keep_promises(solver, p) for p in path)
-    passed = [least := next(path)]
-    start = holdout.scores(least.step)
-    if holdout.changed(start).sum() > most:
-        return iter(()), least
-    for ahead in path:
-        end = holdout.scores(ahead.step)
-        reached = _walk(holdout.changed, start, end, most)
-        if reached < N_POINTS:
-            backs = sorted({reached - 1, reached * 7 // 8, reached // 2, reached})[::-1]
-            between = (_between(passed[-1], ahead, n) for n in backs if n > 0)
-            return chain(between, reversed(passed)), least
-        passed.append(ahead)
-        start = end
-    return reversed(passed), least
+def _trace(
+    job: Job, path: list[Patch], scores: list[HostArray], holdout: Holdout
+) -> dict[str, HostArray]:
+    """Return the change rate, and the gain on the new rows, at some of the points."""
+    new, scorer, points = job.scorer.new, job.scorer, []
+    on_new = [job.head.scores(new.given, each.step)[:, new.rows] for each in path]
+    for place in np.linspace(0, len(path) - 1, N_TRACED):
+        i = min(int(place), len(path) - 2)
+        unseen, learned = (
+            s[i] + (place - i) * (s[i + 1] - s[i]) for s in (scores, on_new)
+        )
+        if np.isnan(score := scorer.of_scores(job.backend.asarray(learned))):
+            n_points = round((place - i) * N_POINTS)
+            score = scorer.of_model(_between(path[i], path[i + 1], n_points).step)
+        points.append((holdout.changed(unseen).mean(), score - scorer.baseline))
+    return dict(zip(("change_rate", "gain"), np.array(points).T.copy(), strict=True))
 
 
 def _walk(
