@@ -19,6 +19,8 @@ class Link(ABC):
     #: The name of a scorer that falls and rises with the loss, if there is one.
     loss_scoring: str | None = None
     needs_rows = True
+    #: Whether the loss has nearly a corner, where short steps prove no convergence.
+    has_corner = False
     drift_curvature: float
 
     @abstractmethod

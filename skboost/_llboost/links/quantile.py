@@ -21,6 +21,7 @@ class Quantile(Link):
     """
 
     needs_rows = False
+    has_corner = True
 
     def __init__(self, levels: Sequence[float], spread: float) -> None:
         self.levels, self.width = [[level] for level in levels], ROUNDED * spread

@@ -17,7 +17,7 @@ from sklearn.multiclass import OneVsRestClassifier
 from sklearn.multioutput import MultiOutputClassifier
 from sklearn.neural_network import MLPClassifier
 
-from skboost import LLBoostClassifier
+from skboost import LLBoostClassifier, LLBoostRegressor
 from skboost._llboost.links.expectile import Expectile
 from skboost._llboost.links.huber import Huber
 from skboost._llboost.links.log import Log
@@ -195,3 +195,18 @@ def test_xgboosts_linear_booster(kind):
         model.score(data.X_test, data.y_test)
         > head.score(data.X_test, data.y_test) + 0.05
     )
+
+
+def test_quantiles_of_an_overfitted_model_stay_apart():
+    rng = np.random.default_rng(0)
+    X = rng.uniform(size=(1200, 2))
+    X[200:, 0] += 1
+    y = 4 * np.maximum(X[:, 0], 1) + rng.normal(size=1200)
+    head = xgboost.XGBRegressor(
+        objective="reg:quantileerror", quantile_alpha=[0.1, 0.9], n_jobs=1
+    ).set_params(n_estimators=40)
+    head = FrozenEstimator(head.fit(X[:200], y[:200]))
+    model = LLBoostRegressor(head, protect=X[:200], kernel="laplacian", length_scale=6)
+    model.fit(X[200:450], np.c_[y, y][200:450])
+    covered = np.mean(y[450:, None] < model.predict(X[450:]), axis=0)
+    assert_allclose(covered, [0.1, 0.9], atol=0.13)

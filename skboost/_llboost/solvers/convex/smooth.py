@@ -100,12 +100,13 @@ class SmoothLoss(Minimiser):
         )
         scores = backend.asarray(self.held_out.new.scores)
         easy = False
+        tolerance = PATH_TOLERANCE / (10 if self.problem.link.has_corner else 1)
         for penalty in map(float, largest * 10 ** np.arange(0, -8.1, -0.5)):
             before = descent.n_steps
             if easy:  # one step sufficed last time, so take this one on trust
                 points = descent.guess(penalty / scale)
             else:
-                points = descent.minimise(penalty / scale, PATH_TOLERANCE)
+                points = descent.minimise(penalty / scale, tolerance)
                 if descent.n_steps == before and penalty < largest:
                     return  # the price of drift holds the step now, and not the ridge
             easy = descent.n_steps == before + 1
