@@ -9,6 +9,7 @@ from functools import partial
 import numpy as np
 from fashion import load_features
 from report import mean_and_spread, print_header, print_row, run_cases
+from rivals import changed, tuned_refit
 from sklearn.base import clone
 from sklearn.frozen import FrozenEstimator
 from sklearn.linear_model import LogisticRegression, Ridge, RidgeCV
@@ -28,13 +29,13 @@ def fit_all(booster, head, train, val, seed):
         )
         for solver in ("convex", "random")
     ]
-    both = joined(train, val)
-    return [head, *(model.fit(*val) for model in boosted), clone(head).fit(*both)]
+    refit = tuned_refit(head, train, val).fit(*joined(train, val))
+    return [head, *(model.fit(*val) for model in boosted), refit]
 
 
 def classification():
     """Accuracy in %: the head's, then each method's change in points."""
-    X, y = load_features("resnet-50", "t10k")
+    X, y = load_features("resnet-50", "t10k", 5000)
     pair = np.isin(y, (0, 6))
     cases = {
         "ResNet-50, 10 classes, 300 + 300": (X, y, 300, 300, None),
@@ -44,10 +45,10 @@ def classification():
             *(5000, 2000, 212),
         ),
     }
-    print_header("problem", "method", "validation", "test", "training rows flipped")
+    print_header("problem", "method", "new rows", "test", "flips", "unseen changed, %")
     for name, (X, y, n_train, n_val, rank) in cases.items():
         results = []
-        for seed in range(10):
+        for seed in range(10 if rank is None else 3):
             train, val, test = split(X, y, n_train, n_val, seed)
             booster = partial(LLBoostClassifier, rank=rank, preserve="outputs")
             models = fit_all(
@@ -55,16 +56,18 @@ def classification():
             )
             scores = [[100 * m.score(*rows) for rows in (val, test)] for m in models]
             labels = np.array([m.predict(train[0]) for m in models])
-            results.append(np.column_stack([scores, (labels != labels[0]).sum(axis=1)]))
+            unseen = [changed(m, models[0], test[0]) for m in models]
+            flips = (labels != labels[0]).sum(axis=1)
+            results.append(np.column_stack([scores, flips, unseen]))
         results = np.transpose(results, (1, 2, 0))
         print_row(
-            name, "head", *(mean_and_spread(r, ".1f") for r in results[0, :2]), ""
+            name, "head", *(mean_and_spread(r, ".1f") for r in results[0, :2]), "", ""
         )
         for method, result in zip(
             ("convex", "random", "refit"), results[1:], strict=True
         ):
             gains = (mean_and_spread(r, "+.2f") for r in result[:2] - results[0, :2])
-            print_row("", method, *gains, f"{result[2].mean():.1f}")
+            print_row("", method, *gains, *(f"{r.mean():.1f}" for r in result[2:]))
 
 
 def regression():
