@@ -44,7 +44,14 @@ def milliseconds(old, new):
 
 
 def main(folder):
-    command = ["git", "archive", "--output", folder / "old.tar", FIRST_RELEASE, "skboost"]
+    command = [
+        "git",
+        "archive",
+        "--output",
+        folder / "old.tar",
+        FIRST_RELEASE,
+        "skboost",
+    ]
     subprocess.run(command, cwd=ROOT, check=True)
     shutil.unpack_archive(folder / "old.tar", folder, filter="data")
     cases = {
@@ -59,7 +66,10 @@ def main(folder):
     with pool([folder]) as first, pool([ROOT]) as current:
         for name, draw in cases.items():
             times = [
-                [each.submit(milliseconds, old, new).result() for each in (first, current)]
+                [
+                    each.submit(milliseconds, old, new).result()
+                    for each in (first, current)
+                ]
                 for old, new, _ in map(draw, range(N_SPLITS))
             ]
             before, now = np.mean(times, axis=0)

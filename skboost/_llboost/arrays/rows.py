@@ -33,12 +33,12 @@ class Rows:
     scale: HostArray | None = None
     units: Units | None = None
 
-    @property
+    @cached_property
     def shape(self) -> tuple[int, int]:
         """The number of rows, and of columns with the intercept's."""
         return self.matrix.shape[0], self.matrix.shape[1] + self.intercept
 
-    @property
+    @cached_property
     def is_sparse(self) -> bool:
         """Whether the matrix is SciPy's."""
         return sparse.issparse(self.matrix)

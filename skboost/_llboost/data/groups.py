@@ -57,6 +57,9 @@ def merge_copies(
     The last array maps each of the original rows to its place among these.
     """
     groups = group_rows(X)
+    if groups.max() + 1 == len(groups):
+        rows = np.argsort(groups)
+        return rows, weights[rows].astype(float), groups[rows], groups
     _, rows, inverse = np.unique(
         np.column_stack([groups, y]), axis=0, return_index=True, return_inverse=True
     )
@@ -66,7 +69,9 @@ def merge_copies(
 def join_groups(*labellings: HostArray) -> HostArray:
     """Join rows that share a group in any labelling, and count groups as they come."""
     rows = np.arange(len(labellings[0]))
-    firsts = (np.unique(g, return_index=True, return_inverse=True) for g in labellings)
+    firsts = [np.unique(g, return_index=True, return_inverse=True) for g in labellings]
+    if all(len(labels) == len(rows) for labels, _, _ in firsts):
+        return rows
     partners = np.concatenate([first[group] for _, first, group in firsts])
     ends = np.tile(rows, len(labellings)), partners
     links = sparse.coo_array((np.ones(len(partners)), ends), shape=(len(rows),) * 2)

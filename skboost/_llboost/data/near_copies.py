@@ -49,6 +49,8 @@ def find_near_copies(
         for leaf in _leaves(points, np.arange(n_rows), rng)
     ]
     ends = np.hstack(pairs)
+    if (ends[0] == ends[1]).all():
+        return np.arange(n_rows)
     links = sparse.coo_array((np.ones(ends.shape[1]), tuple(ends)), shape=(n_rows,) * 2)
     groups = connected_components(links, directed=False)[1]
     # A tight class is no set of copies, and nothing could be learned with it held out.

@@ -69,6 +69,8 @@ def count_rows(X: Any) -> int:
 
 def take_rows(X: Any, rows: HostArray) -> Any:
     """Return some rows, in the container that they came in."""
+    if isinstance(X, np.ndarray):
+        return X[rows]
     if isinstance(X, Mapping):
         return {name: take_rows(part, rows) for name, part in X.items()}
     if isinstance(X, list | tuple):

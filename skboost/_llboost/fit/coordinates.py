@@ -43,6 +43,7 @@ class Reduction:
     intercept: bool
     units: Units | None
     backend: Backend
+    for_draws: bool
 
     def cheapest(self, *, iterative: bool) -> Coordinates:
         """Return coordinates for many protected rows, without copying them if possible.
@@ -62,7 +63,7 @@ class Reduction:
         """Use the span of the rows, which are formed in it."""
         backend, stack = self.backend, stack_rows(*self.matrices.values())
         rows = Rows(stack, backend, self.intercept, units=self.units)
-        space, formed = find_search_space(rows, self.held)
+        space, formed = find_search_space(rows, self.held, for_draws=self.for_draws)
         features, start = {}, 0
         for name, matrix in self.matrices.items():
             stop = start + matrix.shape[0]

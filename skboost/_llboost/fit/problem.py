@@ -76,7 +76,12 @@ class WeightsSolver(Solver):
             matrices["protected"] = protected.features.matrix
         held = guarantee.held or empty_subspace(head.weights.shape[1], job.backend)
         reduction = Reduction(
-            matrices, held, head.has_intercept, guarantee.units, job.backend
+            matrices,
+            held,
+            head.has_intercept,
+            guarantee.units,
+            job.backend,
+            not self.is_convex,
         )
         if protected is None:
             self.coordinates = reduction.span()

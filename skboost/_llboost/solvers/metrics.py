@@ -69,17 +69,18 @@ def regression_metric(
     """Return the batched form of the scorer ``name``, if it has one."""
     xp = backend.xp
     truth, shares = backend.asarray(targets), backend.asarray(weights / weights.sum())
+    each = backend.asarray(np.full(len(targets), 1 / len(targets)))
     squared = partial(SquaredError, truth, shares)
     match name:
         case "neg_mean_squared_error":
-            return squared(lambda errors: -xp.mean(errors, axis=-1))
+            return squared(lambda errors: -errors @ each)
         case "neg_root_mean_squared_error":
-            return squared(lambda errors: -xp.mean(xp.abs(errors) ** 0.5, axis=-1))
+            return squared(lambda errors: -(xp.abs(errors) ** 0.5) @ each)
         case "r2" if np.ptp(targets, axis=1).all():
             variance = (truth - (truth @ shares)[:, None]) ** 2 @ shares
-            return squared(lambda errors: 1 - xp.mean(errors / variance, axis=-1))
+            return squared(lambda errors: 1 - (errors / variance) @ each)
         case "neg_mean_absolute_error":
-            return lambda outputs: -xp.mean(xp.abs(outputs - truth) @ shares, axis=-1)
+            return lambda outputs: -(xp.abs(outputs - truth) @ shares) @ each
     return None
 
 

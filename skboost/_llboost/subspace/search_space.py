@@ -38,12 +38,18 @@ class SearchSpace:
         return vectors - self.lift(self.basis.coordinates(allowed))
 
 
-def find_search_space(rows: Rows, subspace: Subspace) -> tuple[SearchSpace, Array]:
-    """Return what a perturbation outside ``subspace`` can reach, and the rows in it."""
+def find_search_space(
+    rows: Rows, subspace: Subspace, *, for_draws: bool
+) -> tuple[SearchSpace, Array]:
+    """Return what a perturbation outside ``subspace`` can reach, and the rows in it.
+
+    Only random draws need a basis that rounding has no say in.
+    """
     n_rows, n_features = rows.shape
-    n_free = n_features - subspace.basis.size
-    reduce = _reduce_by_columns if n_free <= n_rows else _reduce_by_rows
-    basis, features = reduce(rows, subspace)
+    if n_features - subspace.basis.size <= n_rows:
+        basis, features = _reduce_by_columns(rows, subspace)
+    else:
+        basis, features = _reduce_by_rows(rows, subspace, for_draws)
     return SearchSpace(subspace, basis, n_features), features
 
 
@@ -79,7 +85,9 @@ def _reduce_by_columns(rows: Rows, subspace: Subspace) -> tuple[Basis, Array]:
     return Basis(free), features
 
 
-def _reduce_by_rows(rows: Rows, subspace: Subspace) -> tuple[Basis, Array]:
+def _reduce_by_rows(
+    rows: Rows, subspace: Subspace, for_draws: bool
+) -> tuple[Basis, Array]:
     """Use combinations of ``rows``, which are fewer than the free directions."""
     backend, columns = rows.backend, rows.transposed()
     kernel = backend.xp.concat(
@@ -92,10 +100,11 @@ def _reduce_by_rows(rows: Rows, subspace: Subspace) -> tuple[Basis, Array]:
         (kernel + kernel.T) / 2, rows, cancels=True
     )
     lengths = backend.xp.sqrt(energy)
-    rotation = standard_rotation(vectors, backend)
-    return Basis((vectors / lengths) @ rotation, columns), (
-        vectors * lengths
-    ) @ rotation
+    mixing, features = vectors / lengths, vectors * lengths
+    if for_draws:
+        rotation = standard_rotation(vectors, backend)
+        mixing, features = mixing @ rotation, features @ rotation
+    return Basis(mixing, columns), features
 
 
 def _significant_eigenpairs(

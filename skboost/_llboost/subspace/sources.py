@@ -28,7 +28,7 @@ from skboost._llboost.subspace.summary import (
 
 def is_table(X: Any) -> bool:
     """Tell whether ``X`` is a table of pandas, polars, Arrow or their like."""
-    return nw.dependencies.is_into_dataframe(X)
+    return not isinstance(X, np.ndarray) and nw.dependencies.is_into_dataframe(X)
 
 
 def column_names(X: Any) -> tuple[str, ...] | None:

@@ -89,4 +89,7 @@ def as_matrix(X: Any, *, finite: bool = True, whole: bool = False) -> Any:
     """Return features as a matrix. Rows elsewhere are left unread, unless ``whole``."""
     if is_unread(X) and not whole:
         return X
+    plain = type(X) is np.ndarray and X.ndim == 2 and X.size and X.dtype.char in "fd"
+    if plain and X.dtype.isnative and (not finite or np.isfinite(X).all()):
+        return X
     return check_array(X, input_name="X", ensure_all_finite=finite, **FEATURE_FORMAT)
