@@ -4,12 +4,13 @@ Usage: python benchmarks/labels.py [N_SEEDS for each of the three sizes]
 """
 
 import sys
+import time
 import warnings
 from functools import partial
 
 import numpy as np
 from fashion import load_features
-from report import mean_and_spread, peak_bytes, print_header, print_row, timed
+from report import mean_and_spread, peak_bytes, print_header, print_row
 from sklearn.base import clone
 from sklearn.frozen import FrozenEstimator
 from sklearn.linear_model import LogisticRegression
@@ -20,6 +21,12 @@ from skboost import LLBoostClassifier
 from skboost.exceptions import HeadKeptWarning
 
 SIZES = [(1000, 1000), (5000, 2000), (50_000, 5000)]
+
+
+def load(sizes):
+    """Return the 10,000 test images' features, and 50,000 more for the larger sizes."""
+    more = [load_features("resnet-18", "train", 50_000)] if sizes != SIZES[0] else []
+    return joined(*more, load_features("resnet-18", "t10k"))
 
 
 def measure(X, y, sizes, seed):
@@ -40,7 +47,9 @@ def measure(X, y, sizes, seed):
         ),
         (clone(head), joined(train, val)),
     ):
-        elapsed = timed(model.fit, *rows)[1]
+        start = time.process_time()
+        model.fit(*rows)
+        elapsed = time.process_time() - start
         own = isinstance(model, LLBoostClassifier) and seed == 0
         peak = peak_bytes(partial(model.fit, *rows)) if own else 0
         yield (
@@ -54,11 +63,6 @@ def measure(X, y, sizes, seed):
 
 
 if __name__ == "__main__":
-    parts = (
-        load_features("resnet-18", "train", 50_000),
-        load_features("resnet-18", "t10k"),
-    )
-    X, y = joined(*parts)
     print_header(
         "rows",
         "method",
@@ -66,7 +70,7 @@ if __name__ == "__main__":
         "test",
         "flips",
         "right, now wrong, %",
-        "seconds",
+        "CPU seconds",
         "time / refit's",
         "peak / features",
     )
@@ -77,6 +81,7 @@ if __name__ == "__main__":
         ):
             if not n_seeds:
                 continue
+            X, y = load(sizes)
             runs = np.array(
                 [list(measure(X, y, sizes, seed)) for seed in range(n_seeds)]
             )
