@@ -4,6 +4,7 @@ from skboost._changes import ChangeReport, compare_models
 from skboost._llboost.estimators import LLBoostClassifier, LLBoostRegressor
 from skboost._llboost.feature_subspace import FeatureSubspace
 from skboost._llboost.heads.linear.models import make_head
+from skboost._llboost.heads.trees.boosters import wrap_booster
 from skboost._star.estimators import StarEnsembleClassifier, StarEnsembleRegressor
 
 __version__ = "0.1.0"
@@ -17,4 +18,5 @@ __all__ = [
     "StarEnsembleRegressor",
     "compare_models",
     "make_head",
+    "wrap_booster",
 ]

@@ -142,21 +142,22 @@ CASES = {
         MultiOutputClassifier(LOGISTIC),
     ),
     "multilabel `OneVsRestClassifier`": on("labels", OneVsRestClassifier(LOGISTIC)),
-    "trees, forests, scikit-learn's boosted trees, XGBoost, LightGBM": [
-        *on(
-            "values",
-            DecisionTreeRegressor(random_state=0),
-            ensemble.HistGradientBoostingRegressor(max_iter=5, min_samples_leaf=3),
-            XGBRegressor(**FEW_TREES),
-            LGBMRegressor(**LIGHTGBM),
-        ),
+    "XGBoost, LightGBM, `GradientBoostingRegressor` or its classifier": [
+        *on("values", XGBRegressor(**FEW_TREES), LGBMRegressor(**LIGHTGBM)),
         *on(
             "classes",
-            ensemble.RandomForestClassifier(**FEW_TREES),
             ensemble.GradientBoostingClassifier(n_estimators=5, random_state=0),
             XGBClassifier(**FEW_TREES),
             LGBMClassifier(**LIGHTGBM),
         ),
+    ],
+    "a tree, a forest, `HistGradientBoostingRegressor` or its classifier": [
+        *on(
+            "values",
+            DecisionTreeRegressor(random_state=0),
+            ensemble.HistGradientBoostingRegressor(max_iter=5, min_samples_leaf=3),
+        ),
+        *on("classes", ensemble.RandomForestClassifier(**FEW_TREES)),
     ],
     "`SVR`, multiclass `SVC(break_ties=True)`, `KNeighborsRegressor`, `GaussianNB`, "
     "`CalibratedClassifierCV`": [
@@ -229,14 +230,14 @@ def test_without_a_kernel(row, index):
         with pytest.raises(ValueError, match="kernel="):
             patch(model, y)
         return
-    kind = type(patch(model, y))
-    if claim == "a copy":
+    kind = type(patch(model, y, max_trees=3, random_state=0))
+    if claim in ("a copy", "a copy with added trees"):
         own = model.estimator if isinstance(model, FrozenEstimator) else model
         assert kind is type(own)
     elif claim == "a copy of the model inside":
         assert kind is type(model.estimator)
     else:
-        assert claim == "a plain linear model"
+        assert claim in ("a plain linear model", "the model beside added trees")
         assert kind.__module__.startswith("skboost.")
 
 

@@ -32,6 +32,7 @@ from skboost._llboost.fit.attributes import fit_attributes
 from skboost._llboost.fit.dispatch import Method
 from skboost._llboost.heads import columns, wrappers
 from skboost._llboost.heads.linear.networks import as_net_input, is_network, is_skorch
+from skboost._llboost.heads.trees.boosters import check_wrapped
 from skboost._llboost.subspace.sources import is_table
 from skboost._loading import DefaultsOnLoadMixin
 
@@ -47,6 +48,8 @@ ADDED_ATTRIBUTES = {
     "change_rate_": None,
     "change_rate_bound_": None,
     "change_path_": None,
+    "n_trees_": 0,
+    "rules_": (),
 }
 
 
@@ -108,6 +111,8 @@ class BaseLLBoost(DefaultsOnLoadMixin, MetaEstimatorMixin, BaseEstimator):
         max_drift: float | None = None,
         kernel: Any = None,
         length_scale: float | str = "auto",
+        trees: bool | str = "auto",
+        max_trees: int = 300,
         holdout: Any = None,
         max_change_rate: float | None = None,
     ) -> None:
@@ -125,6 +130,8 @@ class BaseLLBoost(DefaultsOnLoadMixin, MetaEstimatorMixin, BaseEstimator):
         self.max_drift = max_drift
         self.kernel = kernel
         self.length_scale = length_scale
+        self.trees = trees
+        self.max_trees = max_trees
         self.holdout = holdout
         self.max_change_rate = max_change_rate
 
@@ -268,6 +275,7 @@ class BaseLLBoost(DefaultsOnLoadMixin, MetaEstimatorMixin, BaseEstimator):
     ) -> tuple[Self, Method]:
         """Check the set-up, and return a copy that takes the state while a fit runs."""
         parameters, model = self.get_params(deep=False), self._model()
+        check_wrapped(model)
         validation.check_parameters(parameters)
         validation.check_protect(parameters)
         method, fixes = self._method(), must_fix is not None and must_fix is not False
@@ -439,7 +447,7 @@ class BaseLLBoost(DefaultsOnLoadMixin, MetaEstimatorMixin, BaseEstimator):
                 raise
             raise ValueError(
                 f"{error}\nIf {type(last).__name__} takes such rows, set "
-                "kernel='laplacian', which patches any model."
+                "trees=True or kernel='laplacian', which patch any model."
             ) from error
 
     def _streams(self, X: Any) -> bool:

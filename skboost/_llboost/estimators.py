@@ -21,8 +21,9 @@ class LLBoostRegressor(HostScoreMixin, RegressorMixin, BaseLLBoost):
     call ``fit`` on the new rows. The model's last linear map, its *head*, has weights
     W, which become W + Δ for a Δ that is orthogonal to the protected rows.
 
-    That needs more features than protected rows. With fewer, give ``max_drift`` or
-    ``kernel``. A model with no linear head, such as boosted trees, needs ``kernel``.
+    That needs more features than protected rows. With fewer, give ``max_drift``,
+    ``kernel`` or ``trees=True``. A model that is made of trees gets more trees, whose
+    leaves are 0 wherever they hold a protected row.
 
     ``fit`` also takes ``must_fix``, for rows that have to come out right, and
     ``groups``, for rows that belong together. ``partial_fit`` adds new rows in rounds.
@@ -45,6 +46,11 @@ class LLBoostRegressor(HostScoreMixin, RegressorMixin, BaseLLBoost):
         For the Euclidean distance r between standardised rows, over ``length_scale``,
         "laplacian" is exp(-r) and "rbf" is exp(-r²/2). A callable gets two matrices of
         such scaled rows, and returns a value for each pair.
+    trees : bool or "auto", default="auto"
+        Patch the model by adding trees to it. "auto" does if it is made of trees and
+        ``kernel`` is None. Models of XGBoost and LightGBM, and scikit-learn's
+        ``GradientBoosting*``, come back as the same class. Added trees refuse ``rank``,
+        the random solver and a ``FeatureSubspace``.
     holdout : {array-like, sparse matrix}, default=None
         Unlabelled rows like those that the model serves, in the form of ``protect``.
         They must be independent, and neither have trained the model nor be protected.
@@ -66,6 +72,9 @@ class LLBoostRegressor(HostScoreMixin, RegressorMixin, BaseLLBoost):
         protected rows, or for a float in (0, 1) to those with that share of the
         squared singular values. Their predictions then move. None is all directions,
         or with ``max_drift`` none.
+    max_trees : int, default=300
+        The most rounds of boosting. Their number is chosen on held-out new rows. Each
+        row of ``must_fix`` may add one more tree.
     length_scale : float or "auto", default="auto"
         The kernel's reach, in standardised features. "auto" is 0.3, 1 or 3 times the
         median distance between rows, whichever does best on held-out new rows.
@@ -113,10 +122,16 @@ class LLBoostRegressor(HostScoreMixin, RegressorMixin, BaseLLBoost):
         The "change_rate" on ``holdout``, and the "gain" of ``scoring`` on the new rows,
         of ever bolder patches. Without ``max_change_rate`` they are the patch, shrunk.
     coef_, intercept_ : ndarray
-        The patched head's weights, in its own shapes. Absent with a ``kernel``.
+        The patched head's weights, in its own shapes. Absent with a kernel or trees.
     perturbation_ : ndarray of shape (n_outputs, d)
         Δ. Its last column is the intercept's, if the head has one. With a ``kernel``,
-        the correction's coordinates in an orthonormal basis.
+        the correction's coordinates in an orthonormal basis. With added trees, a vector
+        of their leaves' values, whose norm ``gamma`` then limits.
+    n_trees_ : int
+        The number of added trees, in which a round's trees for all outputs count once.
+    rules_ : sequence
+        With added trees, a rule for each row of ``must_fix``, which prints as text and
+        has a ``position``, ``conditions`` and a ``change`` of score. Otherwise empty.
     gamma_ : float
         The limit on the norm of Δ. Under "auto" it is the one chosen, or 0 if the
         model was kept.
@@ -195,8 +210,8 @@ class LLBoostClassifier(HostScoreMixin, ClassifierMixin, BaseLLBoost):
     Wrap a fitted model in ``FrozenEstimator``, give the old rows as ``protect``, and
     call ``fit`` on the new rows. The model's last linear map, its *head*, has weights
     W, which become W + Δ. With more features than protected rows, those rows keep
-    their scores. With fewer, they keep their predicted labels. A model with no linear
-    head, such as a forest, needs ``kernel``.
+    their scores. With fewer, they keep their predicted labels. A model that is made of
+    trees gets more trees, whose leaves are 0 wherever they hold a protected row.
 
     ``fit`` also takes ``must_fix``, for rows that have to come out right, and
     ``groups``, for rows that belong together. ``partial_fit`` adds new rows in rounds.
@@ -214,10 +229,10 @@ class LLBoostClassifier(HostScoreMixin, ClassifierMixin, BaseLLBoost):
         What the protected rows keep: their scores, or only their predicted labels.
         "auto" keeps scores where that leaves room to learn: if the distinct protected
         rows are fewer than the features that vary among them, or if most new rows
-        leave their span along those features. It also does with a ``kernel`` or a
-        ``FeatureSubspace``. Otherwise, and with ``max_drift``, it keeps labels.
-        "outputs" never falls back on labels, so they may flip under ``max_drift`` or
-        a ``rank``.
+        leave their span along those features. It also does with added trees, a
+        ``kernel`` or a ``FeatureSubspace``. Otherwise, and with ``max_drift``, it keeps
+        labels. "outputs" never falls back on labels, so they may flip under
+        ``max_drift`` or a ``rank``.
     max_drift : float, default=None
         Let each score of a protected row move by at most this much. Scores are those
         of ``decision_function``, or for a model without one its log-probabilities.
@@ -226,9 +241,12 @@ class LLBoostClassifier(HostScoreMixin, ClassifierMixin, BaseLLBoost):
         that is zero on the protected rows. Those may number 20,000, or more with
         ``max_drift`` or ``preserve="labels"``. The model must predict the one class
         with the highest score. :class:`LLBoostRegressor` defines the kernels.
+    trees : bool or "auto", default="auto"
+        Patch the model by adding trees to it, as in :class:`LLBoostRegressor`. "auto"
+        does if it is made of trees and ``kernel`` is None.
     new_classes : {"error", "add"}, default="error"
         What to do with labels that the model lacks. "add" gives each a new output,
-        and no protected row goes over to it. It cannot be used with a ``kernel``.
+        and no protected row goes over to it. It needs a linear head.
     holdout : {array-like, sparse matrix}, default=None
         Unlabelled rows like those that the model serves, in the form of ``protect``.
         They must be independent, and neither have trained the model nor be protected.
@@ -243,7 +261,10 @@ class LLBoostClassifier(HostScoreMixin, ClassifierMixin, BaseLLBoost):
     margin : float or "auto", default="auto"
         The lead in scores that a row of ``must_fix`` gets over every other class, and
         that a protected label keeps, or its old lead if that was less. "auto" is 0.1
-        and 0.002. Raise it if the model will be quantised.
+        and 0.002. Raise it if the model will be quantised. Under "auto", a tree that
+        fixes a row gives it 1 more in log-odds, so that the fix holds nearby too.
+    max_trees : int, default=300
+        The most rounds of boosting, each of which adds a tree for every class.
     gamma : float, "scale" or "auto", default="auto"
         The largest Frobenius norm of Δ; 0 keeps the model. "scale" is ‖W‖/√d for d
         features. With "auto" the convex solver chooses it on three folds of the new
@@ -254,6 +275,9 @@ class LLBoostClassifier(HostScoreMixin, ClassifierMixin, BaseLLBoost):
         protected rows, or for a float in (0, 1) to those with that share of the
         squared singular values. Their scores then move. None is all directions where
         scores are kept, and none where labels are or ``max_drift`` is given.
+    max_trees : int, default=300
+        The most rounds of boosting. Their number is chosen on held-out new rows. Each
+        row of ``must_fix`` may add one more tree.
     length_scale : float or "auto", default="auto"
         The kernel's reach, as in :class:`LLBoostRegressor`.
     scoring : str or callable, default=None
@@ -300,6 +324,8 @@ class LLBoostClassifier(HostScoreMixin, ClassifierMixin, BaseLLBoost):
     coef_, intercept_, perturbation_, gamma_, rank_, length_scale_, spectrum_
         As in :class:`LLBoostRegressor`. ``spectrum_`` is also None under
         ``preserve="labels"`` without a ``rank``.
+    n_trees_, rules_
+        As in :class:`LLBoostRegressor`.
     baseline_score_, best_score_, search_results_, n_iter_, validation_mask_
         As in :class:`LLBoostRegressor`.
     change_rate_, change_rate_bound_, change_path_
@@ -355,6 +381,8 @@ class LLBoostClassifier(HostScoreMixin, ClassifierMixin, BaseLLBoost):
         length_scale: float | str = "auto",
         margin: float | str = "auto",
         new_classes: str = "error",
+        trees: bool | str = "auto",
+        max_trees: int = 300,
         holdout: Any = None,
         max_change_rate: float | None = None,
     ) -> None:
@@ -373,6 +401,8 @@ class LLBoostClassifier(HostScoreMixin, ClassifierMixin, BaseLLBoost):
             max_drift=max_drift,
             kernel=kernel,
             length_scale=length_scale,
+            trees=trees,
+            max_trees=max_trees,
             holdout=holdout,
             max_change_rate=max_change_rate,
         )

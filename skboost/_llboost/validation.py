@@ -131,6 +131,11 @@ _RULES: dict[str, tuple[str, Callable[[Any], bool]]] = {
         "None or a float in (0, 1)",
         lambda v: v is None or _is_between(v, 0, 1),
     ),
+    "trees": (
+        "'auto', True or False",
+        lambda v: isinstance(v, bool | np.bool_) or _is_one_of(v, "auto"),
+    ),
+    "max_trees": ("an int >= 1", lambda v: _is_integer(v, 1)),
     "new_classes": ("'error' or 'add'", lambda v: _is_one_of(v, "error", "add")),
 }
 

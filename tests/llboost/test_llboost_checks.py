@@ -15,6 +15,7 @@ ESTIMATORS = [
         {"rank": 2},
         {"rank": 2, "solver": "random"},
         {"max_drift": 0.5},
+        {"trees": True, "max_trees": 2},
         {"kernel": "laplacian"},
     )
 ]

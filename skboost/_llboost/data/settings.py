@@ -31,6 +31,7 @@ class Settings:
     new_classes: str = "error"
     kernel: Any = None
     length_scale: float | str = "auto"
+    max_trees: int = 300
     max_change_rate: float | None = None
 
     @classmethod

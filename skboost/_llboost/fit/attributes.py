@@ -86,6 +86,8 @@ def _attributes(solver: Solver, patch: Patch) -> dict[str, Any]:
         "best_score_": best,
         "search_results_": dict(zip(TRIAL_COLUMNS, trials.T.copy(), strict=True)),
         "train_drift_": patch.findings.drift,
+        "n_trees_": 0,
+        "rules_": (),
     } | own
     if head.classes is None:
         return attributes

@@ -9,9 +9,12 @@ from skboost._llboost.fit.convex import ConvexSolver
 from skboost._llboost.fit.few_classes import FewClassesSolver
 from skboost._llboost.fit.random_search import RandomSolver
 from skboost._llboost.fit.solve import Solver
+from skboost._llboost.fit.trees import TreesSolver
 from skboost._llboost.heads.base import Head
 from skboost._llboost.heads.kernel.head import KernelHead
 from skboost._llboost.heads.linear.head import LinearHead
+from skboost._llboost.heads.trees.head import TreesHead
+from skboost._llboost.heads.trees.kinds import is_made_of_trees
 
 SOLVERS: dict[str, type[Solver]] = {"convex": ConvexSolver, "random": RandomSolver}
 
@@ -26,7 +29,12 @@ class Method:
     @classmethod
     def of(cls, model: Any, parameters: dict[str, Any]) -> Self:
         """Choose them for a model, fitted or not, from the estimator's parameters."""
-        head = LinearHead if parameters["kernel"] is None else KernelHead
+        trees, kernel = parameters["trees"], parameters["kernel"]
+        if trees == "auto":
+            trees = kernel is None and is_made_of_trees(model)
+        if trees:
+            return cls(TreesHead, TreesSolver)
+        head = LinearHead if kernel is None else KernelHead
         return cls(head, SOLVERS[parameters["solver"]])
 
     def solver_for(self, head: Head) -> type[Solver]:
@@ -39,6 +47,8 @@ class Method:
         asked = arguments | {
             "FeatureSubspace": isinstance(parameters["protect"], FeatureSubspace),
             "new_classes='add'": parameters.get("new_classes") == "add",
+            "solver='random'": parameters["solver"] == "random",
+            "device='cuda'": parameters["device"].startswith("cuda"),
         }
         for name, value in parameters.items():
             unset = value is None or (isinstance(value, str) and value == "auto")

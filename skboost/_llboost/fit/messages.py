@@ -54,7 +54,7 @@ def _no_direction(solver: Solver, patch: Patch) -> str:
         ways += [f"a rank below {rank}"] * (rank > 0)
     advice = f"To make room, let the protected outputs move: give {', or '.join(ways)}."
     if head.protected.has_rows and not head.always_has_room:
-        advice += " To keep them, give kernel='laplacian'."
+        advice += " To keep them, give kernel='laplacian' or trees=True."
     return f"{cause}, {KEPT}. {advice}"
 
 

@@ -1,6 +1,7 @@
 """The user's scorer on some new rows, for real models and for arrays of scores."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -61,8 +62,12 @@ class DistinctRows:
         backend: Backend,
         intercept: bool = False,
         units: Units | None = None,
+        points: Callable[[Any], Any] = lambda matrix: matrix,
     ) -> HostArray:
-        """Group the rows: copies, and the user's groups or else near copies."""
+        """Group the rows: copies, and the user's groups or else near copies.
+
+        ``points`` turns a matrix into one whose distances tell which rows are near.
+        """
         if (given := self.given.sample.groups) is not None:
             order = np.argsort(self.places, kind="stable")
             joined = join_groups(self.copies[self.places[order]], given[order])
@@ -70,7 +75,7 @@ class DistinctRows:
         targets = np.unique(self.y, axis=0, return_inverse=True)[1].ravel()
         old = head.protected.matrix
         rows, others = (
-            Rows(matrix, backend, intercept, units=units)
+            Rows(points(matrix), backend, intercept, units=units)
             for matrix in (
                 self.given.matrix[self.rows],
                 old[:: -(-old.shape[0] // N_COMPARED)],

@@ -62,6 +62,14 @@ class Columns:
         """The columns that a correction may read, and leave the model monotone."""
         return np.setdiff1d(np.arange(self.n_columns), self.layout.monotone).astype(int)
 
+    def check_any_free(self) -> None:
+        """Raise if a correction may read no column."""
+        if not len(self.free):
+            raise ValueError(
+                "The model is declared monotone in every column, and a correction that "
+                "read any of them would not be. Fit the model again with the new rows."
+            )
+
     def __call__(
         self, X: Any, only: Sequence[int] | HostArray | None = None
     ) -> HostArray:

@@ -47,6 +47,9 @@ class Link(ABC):
 class DecisionLink(Link):
     """A classifier's link. Labels and targets have the shape (n_decisions, n_rows)."""
 
+    #: What scores are divided by to give log-odds.
+    temperature: float
+
     @abstractmethod
     def decide(self, scores: Array) -> Array:
         """Return the labels that these scores predict."""

@@ -149,7 +149,7 @@ def test_a_head_that_bends_at_one_row_is_refused():
     head = DecisionTreeRegressor().fit(y[:, None] * np.eye(50)[0] * 100, y)
     data.X_val[1, 0] = 100
     with pytest.raises(ValueError, match="needs an affine head"):
-        boost(head, data)
+        boost(head, data, trees=False)
 
 
 def test_a_sparsified_head():
@@ -181,7 +181,9 @@ def test_other_heads_are_refused_with_the_reason(kind, head, reason):
     data = make_data(kind).map_targets(lambda y: abs(y) + 1)
     booster = LLBoostRegressor if kind == "regression" else LLBoostClassifier
     with pytest.raises(ValueError, match=reason):
-        booster(head).fit(data.X, data.y, X_val=data.X_val, y_val=data.y_val)
+        booster(head, trees=False).fit(
+            data.X, data.y, X_val=data.X_val, y_val=data.y_val
+        )
 
 
 @pytest.mark.parametrize("container", [list, np.array, pd.Series])

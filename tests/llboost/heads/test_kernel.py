@@ -254,4 +254,4 @@ def test_the_shipped_model_reads_columns_by_name():
 def test_trees_on_categories_are_pointed_to_the_kernel():
     model, X, y = table_with_categories()
     with pytest.raises(ValueError, match="kernel='laplacian'"):
-        model.fit(X[150:], y[150:])
+        model.set_params(trees=False).fit(X[150:], y[150:])

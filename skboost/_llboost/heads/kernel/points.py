@@ -35,11 +35,7 @@ class Standardiser:
     def fit(cls, layout: Layout, *samples: Any) -> Self:
         """Learn the columns from some sets of rows."""
         columns = Columns.fit(layout, *samples, most=MAX_CATEGORIES)
-        if not len(columns.free):
-            raise ValueError(
-                "The model is declared monotone in every column, and a correction that "
-                "read any of them would not be. Fit the model again with the new rows."
-            )
+        columns.check_any_free()
         parts = [_split(columns, X) for X in samples]
         numbers, words = map(np.vstack, zip(*parts, strict=True))
         known = np.isfinite(numbers)

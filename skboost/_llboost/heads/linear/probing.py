@@ -59,8 +59,9 @@ def refusal(head: Any, reason: str) -> ValueError:
     """Return the error for a head that LLBoost cannot work on."""
     return ValueError(
         f"LLBoost needs an affine head, and {type(head).__name__} is not one: "
-        f"{reason}. Set kernel='laplacian' to correct any model. Or use a linear model "
-        "after any non-linear steps in a Pipeline, or give raw weights to make_head."
+        f"{reason}. Set trees=True or kernel='laplacian' to patch any model. Or use a "
+        "linear model after any non-linear steps in a Pipeline, or give raw weights to "
+        "make_head."
     )
 
 

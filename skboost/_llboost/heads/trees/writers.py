@@ -1,0 +1,157 @@
+"""How each kind of model reads added trees, and takes them in."""
+
+import copy
+from dataclasses import replace
+from typing import Any
+
+from sklearn.ensemble import GradientBoostingClassifier, GradientBoostingRegressor
+
+from skboost._llboost.arrays.backend import HostArray
+from skboost._llboost.heads import objectives
+from skboost._llboost.heads.objectives import Layout
+from skboost._llboost.heads.scores import ScoredModel
+from skboost._llboost.heads.table import Columns
+from skboost._llboost.heads.trees import lightgbm_text, sklearn_stages, xgboost_json
+from skboost._llboost.heads.trees.reading import TableReader, TreeCorrection
+from skboost._llboost.solvers.trees.tree import AddedTrees, Cut, Tree
+
+
+class Writer:
+    """Serves any model, with one of ours that adds the trees to it."""
+
+    def __init__(self, scored: ScoredModel) -> None:
+        self.scored = scored
+
+    def layout(self) -> Layout:
+        """Return how the added trees will read their columns."""
+        return self.scored.objective.layout
+
+    def reader(self, columns: Columns, used: HostArray) -> TableReader:
+        """Return what makes a table in which the added trees see no more than that."""
+        return TableReader(columns, used)
+
+    def write(self, step: AddedTrees, reader: TableReader) -> Any:
+        """Return a copy of the user's model, with the trees."""
+        correction = TreeCorrection(reader, step, self.scored.n_outputs)
+        return self.scored.corrected(correction, own=True)
+
+    def _in_own_terms(
+        self, step: AddedTrees, reader: TableReader, codes: dict[int, Any]
+    ) -> list[list[Tree]]:
+        """Return each output's trees with the model's columns, and these ``codes``."""
+
+        def translated(cut: Cut) -> Cut:
+            column = int(reader.used[cut.column])
+            listed = tuple(int(codes[column][index]) for index in cut.categories)
+            return replace(cut, column=column, categories=listed)
+
+        return [
+            [replace(t, cuts=tuple(c and translated(c) for c in t.cuts)) for t in trees]
+            for trees in step.by_output(self.scored.n_outputs)
+        ]
+
+    def _refuse(self, mode: str, reason: str) -> ValueError:
+        return ValueError(
+            f"Trees cannot be added to a model with {mode}: {reason}. Give "
+            "kernel='laplacian', which patches any model."
+        )
+
+
+class XGBoostWriter(Writer):
+    """Serves XGBoost's boosted trees, DART and random forests."""
+
+    def __init__(self, scored: ScoredModel) -> None:
+        super().__init__(scored)
+        document = xgboost_json.document_of(xgboost_json.booster_of(scored.last))
+        trees = xgboost_json.forest_of(document)["trees"]
+        if any(int(tree["tree_param"]["size_leaf_vector"]) > 1 for tree in trees):
+            raise self._refuse(
+                "multi_strategy='multi_output_tree'", "its leaves hold vectors"
+            )
+
+    def write(self, step: AddedTrees, reader: TableReader) -> Any:
+        last = copy.deepcopy(self.scored.last)
+        booster = xgboost_json.booster_of(last)
+        # The scikit-learn classes stop at the best iteration, and a Booster does not.
+        best = getattr(last, "best_iteration", None)
+        outputs = self._in_own_terms(step, reader, _codes(reader.columns))
+        booster.load_model(xgboost_json.with_trees(booster, best, outputs))
+        return self.scored.around(last)
+
+
+class LightGBMWriter(Writer):
+    """Serves LightGBM's boosted trees and DART, and lets them learn new categories."""
+
+    def __init__(self, scored: ScoredModel) -> None:
+        super().__init__(scored)
+        # The text ends at the best iteration, as predictions do.
+        self._text = scored.last.booster_.model_to_string()
+        if "\naverage_output\n" in self._text:
+            raise self._refuse(
+                "boosting_type='rf'",
+                "it averages its trees, so one more would move every output",
+            )
+
+    def reader(self, columns: Columns, used: HostArray) -> TableReader:
+        types, categories = lightgbm_text.missing_types(self._text), columns.categories
+        # Where the model compares ordered categories' codes, a new one would matter.
+        ordered = {
+            j: categories[j][:n] for j, n in columns.n_own.items() if n and j in types
+        }
+        zero_gaps = (j for j, kind in types.items() if kind == lightgbm_text.NONE)
+        return TableReader(
+            replace(columns, categories=categories | ordered),
+            used,
+            tuple(j for j in zero_gaps if j not in categories),
+        )
+
+    def write(self, step: AddedTrees, reader: TableReader) -> Any:
+        last, columns = copy.deepcopy(self.scored.last), reader.columns
+        outputs = self._in_own_terms(step, reader, _codes(columns))
+        # A new category needs a code of its own, or it would be read as a gap.
+        n_listed = {j: n for j, n in columns.n_own.items() if n}
+        for cut in (c for trees in outputs for t in trees for c in t.cuts if c):
+            if cut.column in n_listed:
+                n_listed[cut.column] = max(
+                    n_listed[cut.column], max(cut.categories) + 1
+                )
+        longer = (columns.categories[j][:n] for j, n in n_listed.items())
+        levels = last.booster_.pandas_categorical
+        if n_listed:
+            levels = [own and next(longer) for own in levels]
+        last.booster_.model_from_string(
+            lightgbm_text.with_trees(self._text, outputs, levels)
+        )
+        return self.scored.around(last)
+
+
+class StagesWriter(Writer):
+    """Serves scikit-learn's ``GradientBoostingRegressor`` and its classifier."""
+
+    def layout(self) -> Layout:
+        return replace(super().layout(), categorical=())
+
+    def write(self, step: AddedTrees, reader: TableReader) -> Any:
+        last = copy.deepcopy(self.scored.last)
+        sklearn_stages.add_stages(last, self._in_own_terms(step, reader, {}))
+        return self.scored.around(last)
+
+
+def writer_for(scored: ScoredModel) -> Writer:
+    """Return the writer that keeps the model's kind, if there is one."""
+    library = objectives.library_of(last := scored.last)
+    if library == "xgboost" and not xgboost_json.is_linear(last):
+        return XGBoostWriter(scored)
+    if library == "lightgbm":
+        return LightGBMWriter(scored)
+    if isinstance(last, GradientBoostingRegressor | GradientBoostingClassifier):
+        return StagesWriter(scored)
+    return Writer(scored)
+
+
+def _codes(columns: Columns) -> dict[int, Any]:
+    """Return a library's code of each category: its place in the model, or itself."""
+    return {
+        j: range(len(values)) if columns.n_own[j] else values
+        for j, values in columns.categories.items()
+    }

@@ -1,0 +1,63 @@
+"""Choosing the number of rounds from the losses of held-out new rows."""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+
+from skboost._llboost.arrays.backend import HostArray
+from skboost._llboost.solvers.convex.folds import N_FOLDS, deal
+from skboost._llboost.solvers.convex.selection import MIN_GROUPS, Evidence
+from skboost._llboost.solvers.trees.boosting import Boosting
+from skboost._llboost.solvers.trees.problem import TreeProblem
+
+# The rounds that may go by without a gain worth having.
+PATIENCE = 15
+CAUTION = 0.1
+
+
+def choose_rounds(
+    problem: TreeProblem,
+    most: int,
+    seed: int,
+    record: Callable[[HostArray, float], object],
+) -> tuple[int, Evidence]:
+    """Return the best number of rounds, or 0 unless its gain is clear, and that gain.
+
+    ``record`` is shown the held-out scores and their loss, first and after each round.
+    """
+    new = problem.new
+    weights = new.weights / new.weights.sum()
+    shares = np.bincount(new.groups, weights)
+
+    def by_group(scores: HostArray) -> HostArray:
+        losses = problem.link.loss(scores, new.targets, np)[0]
+        return np.bincount(new.groups, losses * weights)
+
+    def error_of(gains: HostArray) -> float:
+        n = max(2, len(shares))
+        return math.sqrt(n / (n - 1)) * float(
+            np.linalg.norm(gains - shares * gains.sum())
+        )
+
+    first = best = by_group(new.scores)
+    totals, last_gain = [float(first.sum())], 0
+    record(new.scores, totals[0])
+    if len(shares) >= MIN_GROUPS:
+        folds = deal(new.groups, new.targets, N_FOLDS)
+        runs = [
+            Boosting(problem, folds != fold, seed + fold) for fold in range(N_FOLDS)
+        ]
+        while len(totals) <= min(most, last_gain + PATIENCE):
+            for run in runs:
+                run.add_round()
+            losses = by_group(scores := np.choose(folds, [run.scores for run in runs]))
+            totals.append(float(losses.sum()))
+            record(scores, totals[-1])
+            if totals[-1] < best.sum():
+                best = losses
+            if totals[-1] < totals[last_gain] - CAUTION * error_of(best):
+                last_gain = len(totals) - 1
+    gain, error = totals[0] - min(totals), error_of(first - best)
+    n_rounds = int(np.argmin(totals)) if gain > error else 0
+    return n_rounds, Evidence(totals[0], gain, error, len(shares))
