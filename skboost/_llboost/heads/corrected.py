@@ -24,8 +24,12 @@ SHARES = 1e-38, 1 - 2.0**-25
 
 
 def last_inputs(model: Any, X: Any) -> Any:
-    """Return the rows as the model's last step takes them, under any corrections."""
-    X, last = wrappers.transform(model, X), wrappers.layers(model)[-1]
+    """Return the rows as the model's last step takes them, under any corrections.
+
+    Only in pickles of format 2 does a corrected model hold more than a last step.
+    """
+    layers = wrappers.layers(model)
+    X, last = wrappers.through(wrappers.steps_in(layers), X), layers[-1]
     return last_inputs(last.model, X) if isinstance(last, Corrected) else X
 
 

@@ -57,6 +57,15 @@ def _in_step(step: Any, X: Any, names: Any) -> Iterator[tuple[Any, list[Any]]]:
         for _, part, wanted in step.transformers_:
             if _encodes(part) and np.size(wanted):
                 yield from _in_step(part, *_selected(step, X, wanted))
+    elif (columns := _by_column(step)) and is_table(X):
+        table = nw.from_native(X, eager_only=True)
+        for name, part in columns.items():
+            if isinstance(part, _ENCODERS) and name in table.columns:
+                # Its cleaning turns what is not a number into text.
+                known = {*map(str, part.categories_[0].tolist()), "None"}
+                seen = set(map(str, cells_of(table, table.columns.index(name))))
+                if unknown := seen - known:
+                    yield name, sorted(unknown)
     elif isinstance(step, FeatureUnion):
         for part in _parts(step):
             yield from _in_step(part, X, names)
@@ -97,5 +106,12 @@ def _parts(step: Any) -> list[Any]:
     return [part for _, part, *_ in named if not isinstance(part, str | None)]
 
 
+def _by_column(step: Any) -> dict[str, Any]:
+    """Return the transformer of each column, if this is skrub's TableVectorizer."""
+    parts = getattr(step, "transformers_", None)
+    return parts if isinstance(parts, dict) else {}
+
+
 def _encodes(step: Any) -> bool:
-    return isinstance(step, _ENCODERS) or any(map(_encodes, _parts(step)))
+    parts = [*_parts(step), *_by_column(step).values()]
+    return isinstance(step, _ENCODERS) or any(map(_encodes, parts))

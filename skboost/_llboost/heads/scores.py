@@ -232,9 +232,7 @@ class ScoredModel:
 
 def _reaching(model: Any, X: Any) -> Any:
     """Return the rows as the last of all the model's layers gets them."""
-    for transformer in wrappers.all_transformers(model):
-        X = transformer.transform(X)
-    return X
+    return wrappers.through(wrappers.all_transformers(model), X)
 
 
 def _some_rows(X: Any) -> Any:

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable
+from itertools import takewhile
 from typing import Any
 
 from sklearn import get_config
@@ -51,13 +52,20 @@ def all_layers(model: Any) -> list[Any]:
 
 
 def transformers(model: Any) -> list[Any]:
-    """List in order the Pipeline steps that rows pass on their way to the head."""
-    return _steps(layers(model))
+    """List in order the Pipeline steps that rows pass on their way to the head.
+
+    A threshold may stand around them, but transformed targets are part of the head.
+    """
+    outer = takewhile(
+        lambda layer: not isinstance(layer, TransformedTargetRegressor),
+        all_layers(model),
+    )
+    return steps_in(list(outer))
 
 
 def all_transformers(model: Any) -> list[Any]:
     """List those on the way to the last of ``all_layers``."""
-    return _steps(all_layers(model))
+    return steps_in(all_layers(model))
 
 
 def target_transformers(model: Any) -> list[Any]:
@@ -69,7 +77,8 @@ def target_transformers(model: Any) -> list[Any]:
     ]
 
 
-def _steps(some_layers: list[Any]) -> list[Any]:
+def steps_in(some_layers: list[Any]) -> list[Any]:
+    """List in order the transformers of the Pipelines among these layers."""
     return [
         step
         for layer in some_layers
@@ -154,9 +163,14 @@ def without_history(model: Any) -> Any:
 
 
 def transform(model: Any, X: Any) -> Any:
-    """Return the rows as the last step of ``model`` gets them."""
-    for transformer in transformers(model):
-        X = transformer.transform(X)
+    """Return the rows as the head of ``model`` gets them."""
+    return through(transformers(model), X)
+
+
+def through(steps: list[Any], X: Any) -> Any:
+    """Return the rows after these transformers."""
+    for step in steps:
+        X = step.transform(X)
     return X
 
 

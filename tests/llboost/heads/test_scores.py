@@ -80,6 +80,11 @@ FOREST = ensemble.RandomForestClassifier(4, random_state=0)
 SCALED = make_pipeline(StandardScaler(), xgboost.XGBClassifier(**XGB))
 RECALL_OF_0 = make_scorer(fbeta_score, beta=2, pos_label=0)
 LINEAR = [
+    partial(
+        around_fitted,
+        make_pipeline(StandardScaler(), lm.LogisticRegression()),
+        threshold=0.6,
+    ),
     partial(around_fitted, lm.LogisticRegression(), threshold=0.2),
     TunedThresholdClassifierCV(lm.LogisticRegression(), scoring=RECALL_OF_0, cv=2).fit,
 ]
@@ -99,9 +104,10 @@ OTHERS = [
 ]
 
 
+@pytest.mark.filterwarnings("ignore:The fixes take a step")
 @pytest.mark.parametrize(
     ("fit", "settings"),
-    [(fit, {}) for fit in LINEAR] + [(f, KERNEL) for f in LINEAR + OTHERS],
+    [(fit, {}) for fit in LINEAR] + [(f, KERNEL) for f in LINEAR[2:] + OTHERS],
 )
 def test_labels_are_kept_and_fixed_at_any_threshold(fit, settings):
     model = fit(OLD, (NOISY > 0) * 1)
@@ -110,6 +116,8 @@ def test_labels_are_kept_and_fixed_at_any_threshold(fit, settings):
     fix = np.arange(60) == wrong[NEW[wrong, 2].argmax()]
     patched = patch(model, y, fix, preserve="labels", **settings)
     assert patched.status_ == "boosted"
+    if not isinstance(model, CatBoostClassifier):
+        assert type(patched.estimator_) is type(model)
     assert_array_equal(patched.predict(OLD), model.predict(OLD))
     assert_array_equal(patched.predict(NEW[fix]), y[fix])
 

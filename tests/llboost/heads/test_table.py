@@ -17,6 +17,7 @@ from sklearn.impute import SimpleImputer
 from sklearn.linear_model import Ridge
 from sklearn.pipeline import make_pipeline, make_union
 from sklearn.preprocessing import OneHotEncoder, OrdinalEncoder
+from skrub import TableVectorizer
 from xgboost import XGBRegressor
 
 from skboost import LLBoostRegressor
@@ -154,6 +155,19 @@ def test_a_monotone_model_stays_so(model):
     assert np.diff(patched.predict(line)).min() > -1e-12
 
 
+def test_what_xgboosts_file_loses_can_be_set_again(tmp_path):
+    xgboost().fit(np.c_[SIZE, SHOP], Y).save_model(tmp_path / "model.json")
+    (model := xgboost()).load_model(tmp_path / "model.json")
+    model.set_params(missing=-999, monotone_constraints=(0, 1))
+    layout = objectives.read(model).layout
+    assert (layout.missing, layout.monotone) == (-999, (1,))
+
+
+def test_positive_weights_are_not_lost_in_silence():
+    with pytest.warns(UserWarning, match="positive=True"):
+        patch(Ridge(positive=True), np.c_[SIZE, SHOP])
+
+
 def test_a_model_that_is_monotone_throughout_is_refused():
     with pytest.raises(ValueError, match="monotone in every column"):
         patch(binned(monotonic_cst=[1, 1]), np.c_[SIZE, SHOP])
@@ -164,6 +178,7 @@ ORDINAL = OrdinalEncoder(handle_unknown="use_encoded_value", unknown_value=-1)
 FILLED = make_pipeline(SimpleImputer(strategy="most_frequent"), ONE_HOT)
 
 
+@pytest.mark.filterwarnings("ignore:Found unknown categories")
 @pytest.mark.parametrize(
     "encoder",
     [
@@ -171,8 +186,9 @@ FILLED = make_pipeline(SimpleImputer(strategy="most_frequent"), ONE_HOT)
         make_column_transformer((FILLED, [2]), remainder="passthrough"),
         make_column_transformer((ORDINAL, slice("town", None)), ("passthrough", [1])),
         make_union(make_column_transformer(("drop", [0, 1]), remainder=ONE_HOT)),
+        TableVectorizer(),
     ],
-    ids=["names", "imputed", "slice", "union"],
+    ids=["names", "imputed", "slice", "union", "skrub"],
 )
 def test_a_category_that_the_encoder_lacks_is_named(encoder):
     X = TABLE.assign(shop=SHOP, town=TOWN)

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 from scipy.special import logit
 from sklearn.base import is_classifier
-from sklearn.frozen import FrozenEstimator
 
 from skboost._llboost.arrays.backend import HostArray
 from skboost._llboost.heads import objectives, thresholds, wrappers
@@ -52,14 +51,10 @@ class OpenedThreshold(_Wrapped):
     """A ``FixedThresholdClassifier`` or a ``TunedThresholdClassifierCV``."""
 
     def __init__(self, estimator: Any, X: Any) -> None:
-        self.estimator = estimator
-        inner = getattr(estimator, "estimator_", estimator.estimator)
-        self.head = inner.estimator if isinstance(inner, FrozenEstimator) else inner
-        if hasattr(self.head, "steps"):
-            raise ValueError(
-                "LLBoost cannot reach a Pipeline inside a threshold classifier. Make "
-                "the threshold classifier the Pipeline's last step instead."
-            )
+        # The rows have already passed any Pipeline inside.
+        self._layers = wrappers.all_layers(estimator)
+        self.head = self._layers[-1]
+        self.estimator = wrappers.with_decider(estimator, self.head)
         matrix = as_matrix(X, whole=True)
         affine = AffineHead(self.head, matrix, matrix)
         uses_proba = thresholds.cuts_probabilities(estimator)
@@ -68,6 +63,9 @@ class OpenedThreshold(_Wrapped):
         self.threshold = thresholds.find_threshold(estimator, logit)[0]
 
     def closed(self, head: Any) -> Any:
+        return wrappers.rebuild(self._layers, head)
+
+    def scored(self, head: Any) -> Any:
         return wrappers.with_decider(self.estimator, head)
 
 
@@ -112,7 +110,7 @@ class OpenedBooster(Opened):
 
     def __init__(self, estimator: Any, X: Any) -> None:
         self.estimator, objective = estimator, objectives.read(estimator)
-        if not np.isnan(objective.layout.missing):
+        if np.nan_to_num(objective.layout.missing) != 0:
             raise refusal(estimator, f"it leaves out cells of {estimator.missing}")
         if not is_classifier(estimator) and objective.response in ("exp", "sigmoid"):
             self.response, self.plain = Response(objective.response), False

@@ -8,6 +8,7 @@ import numpy as np
 from sklearn import ensemble, linear_model, multioutput, tree
 from sklearn.base import is_classifier
 from sklearn.calibration import CalibratedClassifierCV
+from sklearn.isotonic import IsotonicRegression
 from sklearn.multiclass import OneVsRestClassifier
 
 from skboost._llboost.heads import wrappers
@@ -71,6 +72,9 @@ def _regressor(model: Any) -> tuple[str, dict[str, Any]]:
     ]:
         if isinstance(model, kind):
             return name, _LOSSES[name]
+    if getattr(model, "positive", False) is True:
+        warning = "A patch does not keep it rising in every column."
+        return "positive=True", {"warning": warning}
     names = (getattr(model, each, None) for each in ("loss", "objective", "criterion"))
     name = next((name for name in names if isinstance(name, str)), "")
     own = any(
@@ -104,6 +108,8 @@ def _classifier(model: Any, layout: Layout) -> Objective:
 def _layout(model: Any) -> Layout:
     names = getattr(model, "feature_names_in_", None)
     names = None if names is None else tuple(names)
+    if isinstance(model, IsotonicRegression):
+        return Layout(names, monotone=(0,))
     if not isinstance(model, _BINNED + _TREES):
         return Layout(names)
     signs = getattr(model, "monotonic_cst", None)
