@@ -6,12 +6,14 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from catboost import CatBoostRegressor
 from lightgbm import LGBMClassifier, LGBMRegressor
 from numpy.testing import assert_allclose
 from sklearn import ensemble, svm
 from sklearn import linear_model as lm
 from sklearn.base import clone, is_classifier
 from sklearn.calibration import CalibratedClassifierCV
+from sklearn.compose import TransformedTargetRegressor
 from sklearn.cross_decomposition import PLSRegression
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 from sklearn.frozen import FrozenEstimator
@@ -151,13 +153,24 @@ CASES = {
             LGBMClassifier(**LIGHTGBM),
         ),
     ],
-    "a tree, a forest, `HistGradientBoostingRegressor` or its classifier": [
+    "CatBoost, a tree, a forest, `HistGradientBoostingRegressor` or its classifier": [
         *on(
             "values",
+            CatBoostRegressor(3, verbose=0, thread_count=1, allow_writing_files=False),
             DecisionTreeRegressor(random_state=0),
             ensemble.HistGradientBoostingRegressor(max_iter=5, min_samples_leaf=3),
         ),
         *on("classes", ensemble.RandomForestClassifier(**FEW_TREES)),
+    ],
+    "a threshold classifier or a `TransformedTargetRegressor` around XGBoost or "
+    "LightGBM": [
+        ("binary", FixedThresholdClassifier(XGBClassifier(**FEW_TREES), threshold=0.4)),
+        (
+            "values",
+            TransformedTargetRegressor(
+                LGBMRegressor(**LIGHTGBM), func=np.log, inverse_func=np.exp
+            ),
+        ),
     ],
     "`SVR`, multiclass `SVC(break_ties=True)`, `KNeighborsRegressor`, `GaussianNB`, "
     "`CalibratedClassifierCV`": [

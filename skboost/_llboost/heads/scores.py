@@ -165,69 +165,72 @@ class ScoredModel:
         self._plain = CorrectedRegressor(self.last, None, name, scale, keeps_type)
 
     def _read_classifier(self, tested: list[Any]) -> None:
-        last = self.last
-
-        def on_rows(function: Any) -> HostArray:
-            return np.concatenate([function(rows) for rows in tested])
-
-        labels = on_rows(partial(ask, last, "predict"))
-        name = type(original_of(last)).__name__
-        if labels.size > len(labels):  # CatBoost gives one label as a column
-            raise ValueError(
-                f"{name} gives a row several labels, and a correction needs the one "
-                "class with the highest score."
-            )
-        self.classes = np.asarray(last.classes_)
-        shares = None
-        if hasattr(last, "predict_proba"):
-            shares = on_rows(partial(ask, last, "predict_proba")).astype(float)
-        floor = FLOORS[shares is None or bool(shares.all())]
-        cutter = next(
-            (x for x in self._layers if isinstance(x, wrappers.Thresholded)), None
+        cutters = (x for x in self._layers if isinstance(x, wrappers.Thresholded))
+        cutter = next(cutters, None)
+        self._plain = plain = _decider(
+            self.last, tested, self.objective.threshold, cutter
         )
-        cuts_shares = cutter is not None and thresholds.cuts_probabilities(cutter)
-
-        sources = ["probabilities"] * (shares is not None)
-        if hasattr(last, "decision_function"):
-            sources.insert(0, "auto")
-        elif objectives.library_of(last):
-            sources.insert(0, "raw")
-        if not sources:
-            raise ValueError(
-                f"{name} has neither decision_function nor predict_proba, so it has no "
-                "scores to correct. A VotingClassifier, say, needs voting='soft'."
-            )
-        for source in sources:
-            plain = CorrectedClassifier(last, None, floor, source)
-            scores = on_rows(plain.scores)
-            if per_class(scores).shape[1] != len(self.classes):
-                continue
-            if shares is not None and source != "probabilities":
-                plain.slope, plain.proportional = _slope(scores, shares, floor)
-            plain.threshold = self.objective.threshold
-            if cuts_shares and plain.slope is not None and not plain.proportional:
-                continue
-            if np.array_equal(self.classes[plain.decide(scores)], labels.ravel()):
-                break
-            if cutter is not None:  # which never asks for the labels of this step
-                break
-        else:
-            raise ValueError(
-                f"{name} does not predict the one class with the highest score, which "
-                "a correction needs. For a threshold, use FixedThresholdClassifier."
-            )
-        self._plain, self._threshold = plain, plain.threshold
-        self._temperature = None
-        if plain.proportional or source == "probabilities":
-            self._temperature = 1 / (plain.slope or 1.0)
+        self.classes, self._threshold = plain.classes_, plain.threshold
+        slope = plain.slope or 1.0
+        logits = plain.proportional or plain.source == "probabilities"
+        self._temperature = 1 / slope if logits else None
         if cutter is not None:
-            lift = 0.0 if plain.proportional else floor
+            lift = 0.0 if plain.proportional else plain.floor
             level, second = thresholds.find_threshold(
-                cutter,
-                lambda p: np.log((p + lift) / (1 - p + lift)) / (plain.slope or 1.0),
+                cutter, lambda p: np.log((p + lift) / (1 - p + lift)) / slope
             )
             # A forest's probabilities often lie on the threshold itself.
             self._threshold = level + (-1e-13 if second else 1e-13) * max(1, abs(level))
+
+
+def _decider(
+    last: Any, tested: list[Any], threshold: float, cutter: Any
+) -> CorrectedClassifier:
+    """Find the scores that decide a classifier's labels, or those of its ``cutter``."""
+
+    def on_rows(model: Any, method: str) -> HostArray:
+        return np.concatenate([ask(model, method, rows) for rows in tested])
+
+    name, labels = type(original_of(last)).__name__, on_rows(last, "predict")
+    if labels.size > len(labels):  # CatBoost gives one label as a column
+        raise ValueError(
+            f"{name} gives a row several labels, and a correction needs the one class "
+            "with the highest score."
+        )
+    sources, shares = [], None
+    if hasattr(last, "decision_function"):
+        sources.append("auto")
+    elif objectives.library_of(last):
+        sources.append("raw")
+    if hasattr(last, "predict_proba"):
+        sources.append("probabilities")
+        shares = on_rows(last, "predict_proba").astype(float)
+    if not sources:
+        raise ValueError(
+            f"{name} has neither decision_function nor predict_proba, so it has no "
+            "scores to correct. A VotingClassifier, say, needs voting='soft'."
+        )
+    floor = FLOORS[shares is None or bool(shares.all())]
+    for source in sources:
+        plain = CorrectedClassifier(last, None, floor, source, threshold=threshold)
+        scores = on_rows(plain, "scores")
+        if per_class(scores).shape[1] != len(plain.classes_):
+            continue
+        if shares is not None and source != "probabilities":
+            plain.slope, plain.proportional = _slope(scores, shares, floor)
+        if cutter is None:
+            decides = np.array_equal(
+                plain.classes_[plain.decide(scores)], labels.ravel()
+            )
+        else:
+            gives_shares = plain.proportional or source == "probabilities"
+            decides = gives_shares or not thresholds.cuts_probabilities(cutter)
+        if decides:
+            return plain
+    raise ValueError(
+        f"{name} does not predict the one class with the highest score, which a "
+        "correction needs. For a threshold, use FixedThresholdClassifier."
+    )
 
 
 def _reaching(model: Any, X: Any) -> Any:
