@@ -1,14 +1,16 @@
 """Star's defaults against other models for tables, and what each of its parts brings.
 
-Usage: python benchmarks/star_default.py FOLDER
+Usage: python benchmarks/star_default.py FOLDER [nets]
 
 Each fit's result is kept in FOLDER, so a run that was stopped goes on where it was.
+"nets" adds TabM and RealMLP.
 """
 
 import sys
 import time
 import warnings
 from functools import partial
+from unittest.mock import patch
 
 import numpy as np
 import pandas as pd
@@ -17,10 +19,12 @@ import torch
 from report import print_header, print_row
 from scipy.stats import gmean
 from sklearn.metrics import log_loss, mean_squared_error
-from star_results import cached, gmean_and_spread
-from star_tables import CLASSIFICATION, REGRESSION
+from star_results import cached, gmean_and_spread, judge_intervals
+from star_tables import CLASSIFICATION, FURTHER, LARGE, REGRESSION, seeds_of
 
 from skboost import StarEnsembleClassifier, StarEnsembleRegressor
+from skboost._star import procedure
+from skboost._star.hull import best_weights
 
 
 def star(X, classes, seed, **settings):
@@ -28,37 +32,28 @@ def star(X, classes, seed, **settings):
     return kind(random_state=seed, **settings)
 
 
-# Each method's maker, its number of seeds, and the rows of the largest table it gets.
+# Each method's maker, and the rows of the largest table that it gets.
 METHODS = {
-    "star": (star, 3, 20_000),
-    "trees": (rivals.trees, 3, 20_000),
-    "linear": (rivals.linear, 3, 20_000),
-    "catboost": (rivals.catboost, 3, 20_000),
-    "tabm": (rivals.tabm, 1, 1500),
-    "realmlp": (rivals.realmlp, 1, 1500),
-    "plain_mlp": (rivals.plain_mlp, 3, 3000),
-    "plain_mlp_folds": (partial(rivals.plain_mlp, cv=5), 3, 3000),
-    "no_folds": (partial(star, cv=None), 3, 3000),
-    "no_star_net": (partial(star, star_epochs=0), 3, 3000),
+    "star": (star, np.inf),
+    "trees": (rivals.trees, np.inf),
+    "catboost": (rivals.catboost, np.inf),
+    "linear": (rivals.linear, 20_000),
+    "no_folds": (partial(star, cv=None), 1500),
 }
-# For the nets of the default fit, in place of their fitted weights.
-OTHER_WEIGHTS = {"equal_weights": np.full(6, 1 / 6), "last_member": np.eye(6)[4]}
-ABLATION = {
-    "plain_mlp": "`cv=None`, and a plain MLP",
-    "plain_mlp_folds": "`cv=5`, and a plain MLP",
-    "no_folds": "`cv=None`",
-    "equal_weights": "the same six nets, with equal weights",
-    "last_member": "the last member alone",
-    "no_star_net": "`star_epochs=0`",
+NETS = {"tabm": (rivals.tabm, 1500), "realmlp": (rivals.realmlp, 1500)}
+# Some members of the default fit, whose weights are fitted again out of fold.
+PARTS = {
+    "the nets and the star net": [0, 1, 2, 3, 5],
+    "the nets and the trees": [0, 1, 2, 3, 4],
+    "the trees alone": [4],
+    "the last net alone": [3],
 }
-
-
-def fits():
-    for table in REGRESSION + CLASSIFICATION:
-        n_rows = len(table.load()[1])
-        for method, (_, n_seeds, max_rows) in METHODS.items():
-            if n_rows <= max_rows:
-                yield from ((method, table, seed) for seed in range(n_seeds))
+EQUAL = "all six, with equal weights"
+SETS = {
+    "the 24": REGRESSION + CLASSIFICATION,
+    "further": FURTHER,
+    "large": LARGE,
+}
 
 
 def measure(folder, method, table, seed):
@@ -69,36 +64,29 @@ def measure(folder, method, table, seed):
 def fit_and_test(method, table, seed):
     """Return the test loss, and the CPU seconds of the fit."""
     X, X_test, y, y_test = table.split(seed)
-    model = METHODS[method][0](X, table.classes, seed)
-
-    def loss():
-        if table.classes:
-            return log_loss(y_test, model.predict_proba(X_test))
-        return mean_squared_error(y_test, model.predict(X_test))
-
-    start = time.process_time()
-    model.fit(X, y)
-    result = {"seconds": time.process_time() - start, "loss": loss()}
-    if method == "star":
-        for name, weights in OTHER_WEIGHTS.items():
-            model.weights_ = weights
-            result[name] = loss()
-    return result
-
-
-def report_speed():
-    """Time fits on parts of the diamonds table, in interleaved rounds."""
-    X, y = REGRESSION[-1].load()
-    cases = [(rivals.plain_mlp, 1000), (star, 1000), (star, 10_000)]
-    seconds = np.zeros((4, len(cases)))
-    for seed, case in np.ndindex(seconds.shape):
-        make, n_rows = cases[case]
+    model = (METHODS | NETS)[method][0](X, table.classes, seed)
+    with patch.object(procedure, "best_weights", wraps=best_weights) as spy:
         start = time.process_time()
-        make(X[:n_rows], False, seed).fit(X[:n_rows], y[:n_rows])
-        seconds[seed, case] = time.process_time() - start
-    plain, small, large = seconds[1:].T  # the first round warms up
-    print_header("1,000 rows, seconds", "/ plain MLP", "10,000 rows / 1,000 rows")
-    print_row(*(f"{np.median(v):.2f}" for v in (small, small / plain, large / small)))
+        model.fit(X, y)
+        result = {"seconds": time.process_time() - start}
+    output = "predict_proba" if table.classes else "predict"
+    loss = partial(log_loss if table.classes else mean_squared_error, y_test)
+    predicted = getattr(model, output)(X_test)
+    result["loss"] = loss(predicted)
+    if method != "star":
+        return result
+    each = np.array([getattr(member, output)(X_test) for member in model.estimators_])
+    held_out, *rest = spy.call_args.args
+    for name, members in PARTS.items():
+        weights = best_weights(held_out[members], *rest)
+        result[name] = loss(np.tensordot(weights, each[members], 1).squeeze())
+    result |= {EQUAL: loss(each.mean(axis=0)), "weight": model.weights_[4]}
+    if not table.classes:
+        result["intervals"] = judge_intervals(model.predict_interval(X_test), y_test)
+        reach = np.quantile(np.abs(y - model.oof_prediction_), 0.9, method="higher")
+        ends = predicted[:, None] + [-reach, reach]
+        result["one width"] = judge_intervals(ends, y_test)
+    return result
 
 
 def over_seeds(ratios):
@@ -106,59 +94,70 @@ def over_seeds(ratios):
     return gmean_and_spread(ratios.dropna().groupby("seed").agg(gmean))
 
 
-def report_tables(loss, seconds):
-    names = ["trees", "linear", "catboost"]
-    ratios = loss[names].rdiv(loss["star"], axis=0)
-    for measured, tables in ("MSE", REGRESSION), ("log loss", CLASSIFICATION):
-        print_header(measured, "rows", *(f"/ {name}" for name in names), "seconds")
-        items = [table.item for table in tables]
-        for table, item in zip(tables, items, strict=True):
+def report_tables(wide, n_rows):
+    names, seconds = ["catboost", "trees", "linear"], wide["seconds"]
+    ratios = wide["loss"][names].rdiv(wide["loss", "star"], axis=0)
+    times = seconds[names].rdiv(seconds["star"], axis=0)
+    columns = [f"/ {name}" for name in names]
+    for tables in REGRESSION, CLASSIFICATION, FURTHER, LARGE:
+        print_header("", "rows", *columns, "trees' weight", "seconds", "CatBoost's")
+        for item in (table.item for table in tables):
             print_row(
                 item,
-                f"{len(table.load()[1]):,}",
+                f"{n_rows[item]:,}",
                 *ratios.loc[item].apply(over_seeds),
-                f"{seconds.loc[item, 'star'].mean():.1f}",
+                f"{wide.loc[item, ('weight', 'star')].mean():.2f}",
+                *(f"{s:.1f}" for s in seconds.loc[item, ["star", "catboost"]].mean()),
             )
-        print_row("**all**", "", *ratios.loc[items].apply(over_seeds), "")
-    times = seconds[names].rdiv(seconds["star"], axis=0)
-    print_header("", *(f"/ {name}" for name in names))
-    print_row("fitting time", *(f"{cell:.1f}" for cell in gmean(times)))
+    print_header("tables", *columns, "time / catboost", "time / trees")
+    for name, tables in (
+        {"MSE": REGRESSION, "log loss": CLASSIFICATION} | SETS
+    ).items():
+        items = [table.item for table in tables]
+        cells = (f"{gmean(times.loc[items, rival]):.2f}" for rival in names[:2])
+        print_row(name, *ratios.loc[items].apply(over_seeds), *cells)
 
 
-def report_rivals(loss, seconds):
-    names = ["star", "tabm", "realmlp", "catboost"]
-    loss = loss.dropna(subset=names)
-    ratios = loss[names].div(loss["trees"], axis=0)
-    print_header("table", *names)
-    for (table, _), row in ratios.iterrows():
-        print_row(table, *(f"{cell:.3f}" for cell in row))
-    for name, tables in ("MSE", REGRESSION), ("log loss", CLASSIFICATION):
-        kind = ratios.index.isin([table.item for table in tables], level="table")
-        print_row(f"**{name}**", *(f"{cell:.3f}" for cell in gmean(ratios[kind])))
-    times = seconds.loc[loss.index, names]
-    print_row("**seconds in all**", *(f"{cell:.0f}" for cell in times.sum()))
+def report_parts(wide):
+    losses = {name: wide[name, "star"] for name in (*PARTS, EQUAL)}
+    print_header("loss / the defaults'", *SETS)
+    for name, loss in (losses | {"`cv=None`": wide["loss", "no_folds"]}).items():
+        ratios = loss / wide["loss", "star"]
+        sets = (ratios.loc[[table.item for table in each]] for each in SETS.values())
+        print_row(name, *map(over_seeds, sets))
 
 
-def report_ablation(loss):
-    loss = loss.dropna(subset=list(ABLATION))
-    values = loss.index.isin([table.item for table in REGRESSION], level="table")
-    print_header("setting", "MSE", "log loss")
-    for method, name in ABLATION.items():
-        ratios = loss[method] / loss["star"]
-        print_row(name, over_seeds(ratios[values]), over_seeds(ratios[~values]))
+def report_nets(folder, n_rows):
+    names = ["star", *NETS, "catboost"]
+    print_header("loss / trees", *names)
+    for table in SETS["the 24"]:
+        if n_rows[table.item] <= NETS["tabm"][1]:
+            base, *losses = (
+                measure(folder, m, table, 0)["loss"] for m in ("trees", *names)
+            )
+            print_row(table.item, *(f"{loss / base:.3f}" for loss in losses))
+
+
+def main(folder):
+    tables = [table for each in SETS.values() for table in each]
+    n_rows = {table.item: len(table.load()[1]) for table in tables}
+    star(None, False, 0).fit(np.eye(30), np.arange(30))  # so that no import is timed
+    results = pd.DataFrame(
+        {"method": method, "table": table.item, "seed": seed}
+        | measure(folder, method, table, seed)
+        for method, (_, max_rows) in METHODS.items()
+        for table in tables
+        for seed in seeds_of(table)
+        if n_rows[table.item] <= max_rows
+    )
+    wide = results.set_index(["table", "seed", "method"]).unstack(sort=False)
+    report_tables(wide, n_rows)
+    report_parts(wide)
+    if "nets" in sys.argv[2:]:
+        report_nets(folder, n_rows)
 
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
-    results = pd.DataFrame(
-        {"method": method, "table": table.item, "seed": seed}
-        | measure(sys.argv[1], method, table, seed)
-        for method, table, seed in fits()
-    )
-    wide = results.set_index(["table", "seed", "method"]).unstack(sort=False)
-    loss = wide["loss"].assign(**{name: wide[name, "star"] for name in OTHER_WEIGHTS})
-    report_tables(loss, wide["seconds"])
-    report_rivals(loss, wide["seconds"])
-    report_ablation(loss)
-    report_speed()
+    main(sys.argv[1])

@@ -4,20 +4,14 @@ Three of them need ``pip install pytabkit catboost``.
 """
 
 import numpy as np
-import torch
 from sklearn import ensemble, linear_model
 from sklearn.compose import (
-    TransformedTargetRegressor,
     make_column_selector,
     make_column_transformer,
 )
 from sklearn.impute import SimpleImputer
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import FunctionTransformer, OneHotEncoder, StandardScaler
-from skorch import NeuralNet
-from torch import nn
-
-from skboost import StarEnsembleClassifier, StarEnsembleRegressor
 
 NUMBERS = make_column_selector(dtype_include="number")
 
@@ -58,31 +52,6 @@ def linear(X, classes, seed):
             linear_model.LogisticRegressionCV(scoring="neg_log_loss", max_iter=300)
         )
     return numeric(linear_model.RidgeCV(np.logspace(-3, 4, 15)))
-
-
-def perceptron(n_outputs):
-    hidden = [[nn.LazyLinear(128), nn.SiLU(), nn.Dropout(0.1)] for _ in range(2)]
-    return nn.Sequential(*hidden[0], *hidden[1], nn.Linear(128, n_outputs))
-
-
-def plain_mlp(X, classes, seed, cv=None):
-    """Star with an ordinary MLP, on standardised columns."""
-    net = NeuralNet(
-        perceptron,
-        criterion=nn.CrossEntropyLoss if classes else nn.MSELoss,
-        optimizer=torch.optim.AdamW,
-        optimizer__weight_decay=0.1,
-        lr=0.003,
-        max_epochs=15,
-        batch_size=min(max(32, len(X) // 32), 512),
-        train_split=None,
-    )
-    kind = StarEnsembleClassifier if classes else StarEnsembleRegressor
-    star = kind(net, n_outputs_param="module__n_outputs", random_state=seed, cv=cv)
-    model = numeric(make_pipeline(StandardScaler(), star))
-    if classes:
-        return model
-    return TransformedTargetRegressor(model, transformer=StandardScaler())
 
 
 def catboost(X, classes, seed):

@@ -1,6 +1,6 @@
 """Real tables as they come, with their strings and missing values.
 
-The default net was tuned on ``TUNING``, and is reported on the others.
+The defaults were tuned on ``TUNING``, and are reported on the others.
 """
 
 from dataclasses import dataclass
@@ -70,6 +70,28 @@ CLASSIFICATION = [
     Table("modeldata", "wa_churn", "churn", classes=True),
     Table("ISLR", "Default", "default", classes=True),
 ]
+# These were listed before the trees were tuned, and first run afterwards.
+FURTHER = [
+    Table("Ecdat", "BudgetUK", "wfood", "wfuel wcloth walc wtrans wother"),
+    Table("mlmRev", "bdf", "langPOST", "pupilNR"),
+    Table("Ecdat", "Males", "wage", "nr"),
+    Table("AER", "NMES1988", "visits"),
+    Table("modeldata", "check_times", "check_time", "package", log=True, max_rows=5000),
+    Table("AER", "SwissLabor", "participation", classes=True),
+    Table("Ecdat", "Fishing", "mode", "price catch", classes=True),
+    Table("modeldata", "stackoverflow", "Remote", classes=True),
+]
+LARGE = [
+    Table("dslabs", "movielens", "rating", "title", max_rows=140_000),
+    Table(
+        "nycflights13",
+        "flights",
+        "arr_delay",
+        "dep_time arr_time air_time tailnum time_hour",
+        max_rows=140_000,
+    ),
+    Table("AER", "Fertility", "morekids", classes=True, max_rows=140_000),
+]
 TUNING = [
     Table("ISLR", "Credit", "Balance", "ID"),
     Table("AER", "CASchools", "read", "district school math"),
@@ -89,4 +111,17 @@ TUNING = [
     Table("openintro", "email", "spam", "time", classes=True, max_rows=2500),
     Table("DAAG", "spam7", "yesno", classes=True, max_rows=2500),
     Table("AER", "HMDA", "deny", classes=True),
+    Table("stevedata", "TV16", "votetrump", "uid", classes=True, max_rows=12_000),
+    Table(
+        "ggplot2movies",
+        "movies",
+        "rating",
+        "title r1 r2 r3 r4 r5 r6 r7 r8 r9 r10",
+        max_rows=60_000,
+    ),
 ]
+
+
+def seeds_of(table):
+    """Return the seeds of a table's splits. A large one's test rows vary little."""
+    return range(1 if table in LARGE else 2)

@@ -8,13 +8,15 @@ from numpy.typing import ArrayLike
 
 from skboost._plotting.display import Display, fitted
 from skboost._star.base import BaseStarEnsemble
+from skboost._star.trees import Trees
 
 
 class StarHistoryDisplay(Display):
     """The loss and the learning rate of every epoch, with the members' ends marked.
 
     In the star net's epochs, which are shaded, the loss is the whole ensemble's. Of
-    your own net's folds, the first is drawn.
+    your own net's folds, the first is drawn. A member that is trees has no epochs, and
+    is left out.
 
     Parameters
     ----------
@@ -39,7 +41,7 @@ class StarHistoryDisplay(Display):
     >>> from sklearn.datasets import make_friedman1
     >>> from skboost import StarEnsembleRegressor
     >>> from skboost.plotting import StarHistoryDisplay
-    >>> model = StarEnsembleRegressor(n_members=2, epochs_per_member=3, star_epochs=3)
+    >>> model = StarEnsembleRegressor(n_members=3, epochs_per_member=3, star_epochs=3)
     >>> display = StarHistoryDisplay.from_estimator(model.fit(*make_friedman1()))
     >>> display.snapshots_.get_xdata()
     array([3, 6])
@@ -122,7 +124,7 @@ class StarHistoryDisplay(Display):
 
 
 class StarWeightsDisplay(Display):
-    """The convex weights of an ensemble's members, and of its star net.
+    """The convex weights of an ensemble's nets, its trees and its star net.
 
     Parameters
     ----------
@@ -149,7 +151,7 @@ class StarWeightsDisplay(Display):
     >>> from skboost.plotting import StarWeightsDisplay
     >>> model = StarEnsembleRegressor(n_members=2, epochs_per_member=3, star_epochs=3)
     >>> StarWeightsDisplay.from_estimator(model.fit(*make_friedman1())).labels
-    ['0', '1', 'star']
+    ['0', 'trees', 'star']
     """
 
     def __init__(
@@ -177,7 +179,10 @@ class StarWeightsDisplay(Display):
             The drawn display.
         """
         model = fitted(estimator, BaseStarEnsemble, "Star")
-        labels = [str(index) for index in range(len(model.weights_))]
+        labels = [
+            "trees" if isinstance(member, Trees) else str(index)
+            for index, member in enumerate(model.estimators_)
+        ]
         if any(record["star"] for record in model.history_):
             labels[-1] = "star"
         return cls(weights=model.weights_, labels=labels).plot(ax, **kwargs)

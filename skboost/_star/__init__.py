@@ -1,4 +1,5 @@
 """Star ensembles: frozen members, then one more net trained with their weights.
 
-Only ``fit`` imports the modules that need torch, so that torch stays optional.
+Only ``fit`` and the user's own nets import the modules that need torch. So torch stays
+optional, and a fitted default ensemble predicts without it.
 """

@@ -2,6 +2,7 @@
 
 import secrets
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import replace
 from importlib.util import find_spec
 from numbers import Integral
@@ -21,16 +22,31 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 
 from skboost._loading import DefaultsOnLoadMixin
 from skboost._star.coding import Coding, Scaling
+from skboost._star.columns import Columns
+from skboost._star.distinct import Distinct
 from skboost._star.features import Features
-from skboost._star.folds import Fold, make_folds, number_distinct
+from skboost._star.folds import make_folds
+from skboost._star.frozen import frozen_outputs
 from skboost._star.hull import Array
-from skboost._star.inputs import Categories, as_rows, as_weights, is_named, numpy_only
-from skboost._star.plan import Data, Plan
+from skboost._star.inputs import (
+    as_rows,
+    as_weights,
+    in_blocks,
+    is_named,
+    numpy_only,
+    one_for_each_row,
+)
+from skboost._star.intervals import Intervals
+from skboost._star.level_means import readable
+from skboost._star.plan import Data, Plan, Sample
+from skboost._star.predictor import Predictor, check_finite
 from skboost._star.rows import Rows, parts, row_shape
 
 
 class BaseStarEnsemble(DefaultsOnLoadMixin, MetaEstimatorMixin, BaseEstimator, ABC):
     """Base class of the Star ensembles."""
+
+    _intervals: Intervals | None = None  # as in a pickle that is older than they are
 
     def __init__(
         self,
@@ -46,6 +62,7 @@ class BaseStarEnsemble(DefaultsOnLoadMixin, MetaEstimatorMixin, BaseEstimator, A
         random_state: int | np.random.RandomState | None = None,
         verbose: int = 0,
         cv: Any = "auto",
+        trees: bool | str = "auto",
     ) -> None:
         self.estimator = estimator
         self.n_members = n_members
@@ -58,6 +75,7 @@ class BaseStarEnsemble(DefaultsOnLoadMixin, MetaEstimatorMixin, BaseEstimator, A
         self.random_state = random_state
         self.verbose = verbose
         self.cv = cv
+        self.trees = trees
 
     def fit(
         self,
@@ -108,9 +126,11 @@ class BaseStarEnsemble(DefaultsOnLoadMixin, MetaEstimatorMixin, BaseEstimator, A
             self.__dict__.pop(name, None)  # not every fit sets them
         plan = self._make_plan()
         data = self._make_data(X, y, sample_weight, groups, plan)
+        if self._resolve_trees(plan, data):
+            plan = replace(plan, n_members=plan.n_members - 1, trees=True)
         ensemble = fit_star(self._prepare_net(data.coding), plan, data)
         self._coding, self._mix = data.coding, plan.mix
-        self.estimators_ = [*self._frozen_members(), *ensemble.nets]
+        self.estimators_ = [*self._frozen_members(), *ensemble.members]
         self.weights_ = ensemble.weights
         self.history_ = ensemble.history
         self.hull_gap_ = ensemble.hull_gap
@@ -120,6 +140,7 @@ class BaseStarEnsemble(DefaultsOnLoadMixin, MetaEstimatorMixin, BaseEstimator, A
             self.oof_score_ = self._score(
                 data.y[held], predicted[held], data.weight[held]
             )
+        self._intervals = ensemble.intervals
 
     def _make_plan(self) -> Plan:
         return Plan(
@@ -142,7 +163,6 @@ class BaseStarEnsemble(DefaultsOnLoadMixin, MetaEstimatorMixin, BaseEstimator, A
     ) -> Data:
         """Check the user's data, cut the folds, and fit the coding."""
         from skboost._seeding import seeded
-        from skboost._star.frozen import frozen_outputs
 
         rows = as_rows(X)
         labels, coding, targets = self._read_targets(rows, y)
@@ -153,18 +173,22 @@ class BaseStarEnsemble(DefaultsOnLoadMixin, MetaEstimatorMixin, BaseEstimator, A
                     "X is a dict of named inputs, which only your own net can take. "
                     "Pass it as estimator, or make X one array or DataFrame."
                 )
-            coding = replace(coding, categories=Categories.find(X, rows))
+            coding = replace(coding, categories=Columns.find(X, rows))
         numbers, weight = coding.numbers(rows), as_weights(sample_weight, len(targets))
+        if groups is not None:
+            groups = one_for_each_row(groups, len(targets), "groups")
         folds = make_folds(
             self._resolve_cv(plan), numbers, targets, labels, weight, groups, plan.seed
         )
+        sample = None
         if self.estimator is None:
-            coding = _with_scales(coding, numbers, targets, weight, folds)
+            table = Distinct.find(numbers, targets, weight, folds, groups)
+            coding, sample = _make_sample(coding, table)
         frozen = np.empty((len(self._frozen_members()), len(targets), coding.n_outputs))
         for index, member in enumerate(self._frozen_members()):
             with seeded(0):
                 frozen[index] = frozen_outputs(member, X, numbers, coding, index)
-        return Data(coding, numbers, targets, weight, folds, frozen)
+        return Data(coding, numbers, targets, weight, folds, frozen, groups, sample)
 
     @numpy_only
     def _read_targets(self, X: Rows, y: Any) -> tuple[Array, Coding, Array]:
@@ -185,7 +209,24 @@ class BaseStarEnsemble(DefaultsOnLoadMixin, MetaEstimatorMixin, BaseEstimator, A
             return self.cv
         check_option(self.cv, "cv, as a string,", ("auto",))
         ours = self.estimator is None and plan.members != "frozen"
-        return "auto" if ours and plan.weights == "learned" else None
+        wanted = (ours and plan.weights == "learned") or self._asks_for_trees()
+        return "auto" if wanted else None
+
+    def _asks_for_trees(self) -> bool:
+        return not isinstance(self.trees, str) and bool(self.trees)
+
+    def _resolve_trees(self, plan: Plan, data: Data) -> bool:
+        has_room = plan.members != "frozen" and plan.n_members > 1
+        if isinstance(self.trees, str):
+            return has_room and self.estimator is None and data.holds_out
+        if self.trees and not has_room:
+            raise ValueError(
+                "trees=True makes one of the trained members trees, so it needs "
+                "n_members of at least 2, and members='snapshot' or 'independent'."
+            )
+        if self.trees and isinstance(data.X, dict):
+            raise ValueError("trees=True needs X as one array or table, not as a dict.")
+        return bool(self.trees)
 
     def _prepare_net(self, coding: Coding) -> Any:
         from skboost._star.nets import prepare
@@ -211,24 +252,32 @@ class BaseStarEnsemble(DefaultsOnLoadMixin, MetaEstimatorMixin, BaseEstimator, A
     def _score(self, y: Array, predicted: Array, weight: Array) -> float:
         """Return what ``score`` would, for encoded targets and out-of-fold outputs."""
 
-    def _member_outputs(self, X: Any) -> Array:
-        """Return every member's values or log-probabilities."""
+    def _predict(self, X: Any, finish: Callable[[Any, Array, Array], Array]) -> Array:
+        """Return ``finish(rows as numbers, the members' outputs, their weights)``."""
         check_is_fitted(self)
-        from skboost._star.frozen import frozen_outputs
-        from skboost._star.members import Member, check_finite
+        coding = self._coding
+        used = np.flatnonzero(self.weights_).tolist()
 
-        rows = as_rows(X)
-        self._check_columns(X, reset=False)
-        numbers = self._coding.numbers(rows)
-        inputs = self._coding.inputs.apply(numbers)
-        return np.array(
-            [
-                check_finite(member.run(inputs), f"member {index}")
-                if isinstance(member, Member)
-                else frozen_outputs(member, X, numbers, self._coding, index)
-                for index, member in enumerate(self.estimators_)
-            ]
-        )
+        def of_block(block: Any) -> Array:
+            rows = as_rows(block)
+            self._check_columns(block, reset=False)
+            numbers = coding.numbers(rows)
+            inputs, outputs = coding.inputs.apply(numbers), []
+            for index in used:
+                if isinstance(member := self.estimators_[index], Predictor):
+                    output = member.run(inputs if member.is_net else numbers)
+                    outputs.append(check_finite(output, f"member {index}"))
+                else:
+                    outputs.append(
+                        frozen_outputs(member, block, numbers, coding, index)
+                    )
+            return finish(numbers, np.array(outputs), self.weights_[used])
+
+        # A frozen model is handed X whole, as it was in fit.
+        sizes = [
+            m.block_size if isinstance(m, Predictor) else None for m in self.estimators_
+        ]
+        return in_blocks(of_block, X, sizes[0] if all(sizes) else None)
 
     def _check_parameters(self) -> None:
         check_scalar(self.n_members, "n_members", Integral, min_val=1)
@@ -241,6 +290,8 @@ class BaseStarEnsemble(DefaultsOnLoadMixin, MetaEstimatorMixin, BaseEstimator, A
             if getattr(self, name) is not None:
                 check_scalar(getattr(self, name), name, Integral, min_val=least)
         check_option(self.weights, "weights", ("learned", "exact", "uniform"))
+        if not isinstance(self.trees, bool | np.bool_):
+            check_option(self.trees, "trees, unless True or False,", ("auto",))
         if self.n_outputs_param is not None:
             check_scalar(self.n_outputs_param, "n_outputs_param", str)
             if self.estimator is None or "__" not in self.n_outputs_param:
@@ -279,18 +330,16 @@ class BaseStarEnsemble(DefaultsOnLoadMixin, MetaEstimatorMixin, BaseEstimator, A
         return tags
 
 
-def _with_scales(
-    coding: Coding, X: Array, y: Array, weight: Array, folds: list[Fold]
-) -> Coding:
+def _make_sample(coding: Coding, table: Distinct) -> tuple[Coding, Sample]:
     """Fit the default net's features and target scale to the distinct training rows."""
     assert coding.categories is not None
-    rows = np.unique(np.concatenate([fold.train for fold in folds]))
-    rows = rows[weight[rows] > 0]
-    rows = rows[np.unique(number_distinct(X[rows], y[rows]), return_index=True)[1]]
     classes = coding.classes is not None
-    outputs = Scaling() if classes else Scaling.standardising(y[rows])
-    inputs = Features(coding.categories.mask, classes=classes).fit(X[rows])
-    return replace(coding, inputs=inputs, outputs=outputs)
+    outputs = Scaling() if classes else Scaling.standardising(table.y)
+    inputs = Features(coding.categories.mask, classes=classes)
+    X, y = inputs.fit_apply(table), outputs.apply(table.y)
+    seen = readable(inputs.folds, len(table.weight))
+    sample = Sample(X, y, table.weight, seen, table.rows)
+    return replace(coding, inputs=inputs, outputs=outputs), sample
 
 
 def check_option(value: Any, name: str, options: tuple[str, ...]) -> None:

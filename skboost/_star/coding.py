@@ -5,9 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from skboost._star.columns import Columns
 from skboost._star.features import Features
 from skboost._star.hull import Array
-from skboost._star.inputs import Categories, as_numbers
+from skboost._star.inputs import as_numbers
 from skboost._star.rows import Rows, each, row_shape
 
 
@@ -47,7 +48,7 @@ class Coding:
     flat: bool = False
     inputs: Scaling | Features = Scaling()
     outputs: Scaling = Scaling()
-    categories: Categories | None = None
+    categories: Columns | None = None
 
     def numbers(self, X: Rows) -> Any:
         """Return the rows as numbers, if they have the shape that they had in fit."""

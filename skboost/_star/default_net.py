@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,6 +11,8 @@ from torch import Tensor, nn
 
 from skboost._star.coding import Coding
 from skboost._star.features import Features
+from skboost._star.hull import Array
+from skboost._star.level_means import readable
 from skboost._star.outputs import average
 
 WIDTH, DEPTH = 64, 2
@@ -25,7 +28,7 @@ class FoldNets(nn.Module):
     runs over the folds, which share nothing.
     """
 
-    owners: Tensor
+    ramp_owners: Tensor
 
     def __init__(
         self,
@@ -38,7 +41,7 @@ class FoldNets(nn.Module):
         features, n_outputs = coding.inputs, coding.n_outputs
         assert isinstance(features, Features)
         self.mix, self.n_plain = mix, features.n_plain
-        self.register_buffer("owners", torch.tensor(features.owners))
+        self._set_owners(features.ramp_columns)
 
         def uniform(bound: float, *shape: int) -> Tensor:
             values = rng.uniform(-bound, bound, (n_folds, *shape))
@@ -46,6 +49,8 @@ class FoldNets(nn.Module):
 
         sizes = [self.n_plain, *[WIDTH] * DEPTH]
         weights = [uniform(1 / math.sqrt(a), a, b) for a, b in pairwise(sizes)]
+        seen = readable(features.folds, n_folds)[:, : self.n_plain, None]
+        weights[0] *= torch.tensor(seen)
         ramps = uniform(0, len(features.ramp_columns), WIDTH)
         weights[0] = torch.cat([weights[0], ramps], dim=1)
         self.weights = nn.ParameterList([*weights, uniform(0, WIDTH, n_outputs)])
@@ -53,6 +58,45 @@ class FoldNets(nn.Module):
         self.biases = nn.ParameterList([*biases, uniform(0, 1, n_outputs)])
         self.scales = nn.Parameter(uniform(0, self.n_plain, 1))
         self.linear = nn.Parameter(uniform(0, self.n_plain, n_outputs))
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        if not hasattr(self, "ramp_owners"):  # a release kept them as positions
+            self._set_owners(self.get_buffer("owners")[self.n_plain :].numpy())
+
+    def _set_owners(self, columns: Array) -> None:
+        # A product with these flags picks each ramp's scale. Indexing would too, but
+        # its gradient is summed in no fixed order on CUDA.
+        flags = columns[:, None] == np.arange(self.n_plain)
+        self.register_buffer("ramp_owners", torch.tensor(flags, dtype=torch.float32))
+
+    def _scaled_weights(self) -> list[Tensor]:
+        first, *weights = self.weights.parameters()
+        scales = 1 + SCALE_SPEED * self.scales
+        of_ramps = torch.bmm(self.ramp_owners.expand(len(scales), -1, -1), scales)
+        return [first * torch.cat([scales, of_ramps], dim=1), *weights]
+
+    @torch.no_grad()
+    def to_arrays(self) -> tuple[list[Array], list[Array], Array]:
+        """Return the weights, biases and linear model, with their factors applied."""
+
+        def copy(tensor: Tensor) -> Array:
+            return tensor.numpy(force=True).copy()
+
+        weights, linear = self._scaled_weights(), LINEAR_SPEED * self.linear
+        return [*map(copy, weights)], [*map(copy, self.biases)], copy(linear)
+
+    @torch.no_grad()
+    def load_arrays(
+        self, weights: list[Array], biases: list[Array], linear: Array
+    ) -> None:
+        """Undo ``to_arrays`` in a net that has not trained."""
+        for parameter, values in zip(
+            [*self.weights, *self.biases, self.linear],
+            [*weights, *biases, linear / LINEAR_SPEED],
+            strict=True,
+        ):
+            parameter.copy_(torch.tensor(values))
 
     @torch.no_grad()
     def start_at(self, fold: int, coef: Tensor, intercept: Tensor) -> None:
@@ -64,10 +108,9 @@ class FoldNets(nn.Module):
         self, X: Tensor, dropout: Callable[[Tensor], Tensor] | None = None
     ) -> Tensor:
         """Map (n_folds, n_rows, n_features) to values or log-probabilities."""
-        (first, *weights), (*biases, bias) = self.weights, self.biases
-        scales = (1 + SCALE_SPEED * self.scales).index_select(1, self.owners)
+        weights, (*biases, bias) = self._scaled_weights(), self.biases.parameters()
         hidden = X
-        for weight, offset in zip([first * scales, *weights], biases, strict=False):
+        for weight, offset in zip(weights, biases, strict=False):
             hidden = torch.baddbmm(offset, hidden, weight).relu_()
             hidden = dropout(hidden) if dropout else hidden
         output = torch.baddbmm(bias, hidden, weights[-1])

@@ -1,38 +1,27 @@
 """Train the default net's folds together, with random generators of their own."""
 
-import copy
 import math
 import time
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from skboost._star.adamw import AdamW
 from skboost._star.coding import Coding
 from skboost._star.default_net import WIDTH, FoldNets
 from skboost._star.hull import Array
 from skboost._star.linear_start import fit_linear
+from skboost._star.numpy_net import Net, NetClassifier, NetRegressor
 from skboost._star.outputs import combine
-from skboost._star.plan import History, Progress
+from skboost._star.plan import History, Progress, Sample
 
 # The peak learning rate and the weight decay. Larger ones find sharp class borders.
 FOR_VALUES, FOR_CLASSES = (0.007, 0.15), (0.015, 0.6)
 DROPOUT = 0.1
 STEPS_PER_EPOCH, MIN_BATCH, MAX_BATCH = 16, 32, 256
-
-
-@dataclass(frozen=True)
-class Sample:
-    """The features and scaled targets of distinct rows, and their weight in each fold.
-
-    ``weight`` has the shape (n_folds, n_rows), and is 0 where a fold does not train.
-    """
-
-    X: Array
-    y: Array
-    weight: Array
+MAX_START_ROWS = 16_000
 
 
 class FoldTrainer:
@@ -51,20 +40,25 @@ class FoldTrainer:
         progress: Progress | None,
     ) -> None:
         self.rng, self.progress = np.random.default_rng(seed), progress or int
-        self.device = device
+        self.coding, self.device = coding, device
         self.history: History = []
         self.net = FoldNets(len(sample.weight), coding, mix, self.rng).to(device)
         self.rows = [np.flatnonzero(weight) for weight in sample.weight]
         sizes = np.array([[len(rows)] for rows in self.rows])
         weight = sample.weight / sample.weight.sum(axis=1, keepdims=True) * sizes
         for fold, rows in enumerate(self.rows):
-            plain = sample.X[rows, : self.net.n_plain]
-            start = fit_linear(
+            rows = rows[:: math.ceil(len(rows) / MAX_START_ROWS)]
+            seen = sample.readable[fold, : self.net.n_plain, None]
+            plain = sample.X[rows, : self.net.n_plain] * seen.T
+            coef, intercept = fit_linear(
                 plain, sample.y[rows], weight[fold, rows], coding.n_outputs
             )
-            self.net.start_at(fold, *map(self._tensor, start))
+            self.net.start_at(fold, self._tensor(coef * seen), self._tensor(intercept))
         self.X, self.weight = self._tensor(sample.X), self._tensor(weight)
         self.y = self._tensor(sample.y)
+        # What a fold must not read is zeroed, so its weights stay at their start, 0.
+        hides = not sample.readable.all()
+        self.readable = self._tensor(1.0 * sample.readable[:, None]) if hides else None
 
         size = np.clip(math.ceil(sizes.max() / STEPS_PER_EPOCH), MIN_BATCH, MAX_BATCH)
         self.n_steps = math.ceil(sizes.max() / size)
@@ -75,30 +69,23 @@ class FoldTrainer:
         self.mask = self._tensor(kept / (1 - DROPOUT))
 
         self.rate, decay = FOR_VALUES if mix == "values" else FOR_CLASSES
-        others = [*self.net.biases, self.net.scales, self.net.linear]
-        groups: list[dict[str, Any]] = [
-            {"params": self.net.weights},
-            {"params": others, "weight_decay": 0},
-        ]
-        self.optimizer = torch.optim.AdamW(
-            groups, betas=(0.9, 0.95), weight_decay=decay, fused=True
-        )
+        others: list[Tensor] = [*self.net.biases, self.net.scales, self.net.linear]
+        self.optimizers = [AdamW([*self.net.weights], decay), AdamW(others, 0)]
 
-    def run(self, index: int, epochs: int) -> FoldNets:
+    def run(self, index: int, epochs: int) -> Net:
         """Train member ``index`` for one cosine cycle, and return a copy of it."""
         for epoch in range(epochs):
             self._run_epoch(index, epoch, epochs, None, None)
         return self._snapshot()
 
-    def run_star(self, members: Tensor, epochs: int, *, learn: bool) -> FoldNets:
+    def run_star(self, members: Tensor, epochs: int, *, learn: bool) -> Net:
         """Train the star net, and each fold's own weights if they are to ``learn``.
 
         ``members`` holds outputs of the shape (n_members, n_folds, n_rows, n_outputs).
         """
         logits = members.new_zeros(len(members) + 1, len(self.rows), 1, 1)
         if learn:
-            group = {"params": [logits.requires_grad_()], "weight_decay": 0}
-            self.optimizer.add_param_group(group)
+            self.optimizers.append(AdamW([logits.requires_grad_()], 0))
         for epoch in range(epochs):
             self._run_epoch(len(members), epoch, epochs, members, logits)
         return self._snapshot()
@@ -117,16 +104,15 @@ class FoldTrainer:
         rates = (self.rate * (1 + np.cos(np.pi * done)) / 2).tolist()
         for rate, rows in zip(rates, self._batches(), strict=True):
             X = torch.nn.functional.embedding(rows, self.X)
+            X = X if self.readable is None else X.mul_(self.readable)
             output = self.net.each_fold(X, self._drop)
             if members is not None and logits is not None:
                 both = torch.cat([members[:, folds, rows], output[None]])
                 output = combine(both, logits.softmax(dim=0), self.net.mix)
             loss = torch.mean(self._losses(output, rows) * self.weight.gather(1, rows))
-            for group in self.optimizer.param_groups:
-                group["lr"] = rate
-            self.optimizer.zero_grad()
             loss.backward()
-            self.optimizer.step()
+            for optimizer in self.optimizers:
+                optimizer.step(rate)
             total += loss.detach()
         record: dict[str, Any] = {
             "member": index,
@@ -161,6 +147,6 @@ class FoldTrainer:
         dtype = torch.float32 if values.dtype.kind == "f" else torch.int64
         return torch.tensor(values, dtype=dtype, device=self.device)
 
-    def _snapshot(self) -> FoldNets:
-        self.optimizer.zero_grad()
-        return copy.deepcopy(self.net).cpu().eval()
+    def _snapshot(self) -> Net:
+        kind = NetRegressor if self.net.mix == "values" else NetClassifier
+        return kind(*self.net.to_arrays(), self.coding, self.net.mix)

@@ -8,6 +8,7 @@ from sklearn.frozen import FrozenEstimator
 from sklearn.metrics import accuracy_score, r2_score
 from sklearn.utils import Tags, check_array
 from sklearn.utils.multiclass import check_classification_targets
+from sklearn.utils.validation import check_is_fitted
 
 from skboost._star.base import BaseStarEnsemble, check_option
 from skboost._star.coding import Coding
@@ -15,15 +16,16 @@ from skboost._star.hull import Array, mix_predictions
 
 
 class StarEnsembleRegressor(RegressorMixin, BaseStarEnsemble):
-    """A weighted ensemble of neural nets for regression.
+    """A weighted ensemble of neural nets and boosted trees for regression.
 
     With its defaults it takes a table as it is, with strings, missing values and
     unscaled columns, and fits the weights by cross-validation. Pass a skorch net to
     make an ensemble of that, and then ``cv`` is the parameter to try first.
 
-    It trains ``n_members`` nets, then one more, the star net, together with weights
-    that are not negative and sum to 1: the Star procedure of Zinchenko and Lishudi.
-    It needs the ``torch`` extra.
+    It trains ``n_members`` members, then one more net, the star net, together with
+    weights that are not negative and sum to 1: the Star procedure of Zinchenko and
+    Lishudi. Fitting needs the ``torch`` extra. Without a net of your own, predicting
+    does not.
 
     Parameters
     ----------
@@ -40,10 +42,11 @@ class StarEnsembleRegressor(RegressorMixin, BaseStarEnsemble):
         out-of-fold loss. "uniform" keeps them equal.
     epochs_per_member : int, default=None
         None is the net's ``max_epochs``. The default net takes 15, or with folds a
-        number that grows from member to member.
+        number that grows from member to member, and shrinks on a large table. For the
+        trees, it limits the stages of boosting, of which there are at most 8.
     star_epochs : int, default=None
-        None is the net's ``max_epochs``, or 8 for the default net. With 0 there is no
-        star net, and without folds "learned" weights then stay equal.
+        None is the net's ``max_epochs``, or up to 8 for the default net. With 0 there
+        is no star net, and without folds "learned" weights then stay equal.
     n_outputs_param : str, default=None
         A parameter of the net to set to the number of outputs that y needs, such as
         ``"module__n_outputs"``.
@@ -60,12 +63,17 @@ class StarEnsembleRegressor(RegressorMixin, BaseStarEnsemble):
         the weights on the training rows. "auto" is 5 for the default net, and None for
         your own. It is also None for frozen members, ``weights`` other than "learned",
         or fewer than 25 distinct rows.
+    trees : bool or "auto", default="auto"
+        Whether the last of the ``n_members`` is boosted trees, fitted in the same
+        folds. "auto" is True for the default net with folds and more than one member,
+        none frozen. True asks for them with your own net too, and turns ``cv="auto"``
+        into 5 folds. False gives nets alone.
 
     Attributes
     ----------
     estimators_ : list of regressors
-        The members, then the star net. A net's torch module is its ``module``. With
-        folds, each is the average of one net from every fold.
+        The members, with any trees last, then the star net. A net's torch module is
+        its ``module``. With folds, each is the average of one model from every fold.
     weights_ : ndarray of shape (`len(estimators_)`,)
         Their weights, which are not negative and sum to 1.
     history_ : list of dict
@@ -73,7 +81,7 @@ class StarEnsembleRegressor(RegressorMixin, BaseStarEnsemble):
         "epoch", its first "lr", and all that skorch recorded, such as "train_loss".
         Star epochs add "weights", and their losses are the whole ensemble's. The folds
         of your own net follow one another, and add "fold". The default net records
-        their mean.
+        their mean. The trees have no epochs.
     hull_gap_ : float
         How much lower the MSE would be with the best weights for ``estimators_``, out
         of fold or else on the training rows.
@@ -119,13 +127,65 @@ class StarEnsembleRegressor(RegressorMixin, BaseStarEnsemble):
         std : ndarray of the same shape
             Only if ``return_std``.
         """
-        outputs = self._member_outputs(X)
-        mean = mix_predictions(outputs, self.weights_, "values")
+
+        def moments(_: Any, outputs: Array, weights: Array) -> Array:
+            mean = mix_predictions(outputs, weights, "values")
+            if not return_std:
+                return mean[:, None]
+            variance = mix_predictions((outputs - mean) ** 2, weights, "values")
+            return np.stack([mean, np.sqrt(variance)], axis=1)
+
+        mean, *std = self._predict(X, moments).swapaxes(0, 1)
         shaped = self._coding.shaped
-        if not return_std:
-            return shaped(mean)
-        variance = mix_predictions((outputs - mean) ** 2, self.weights_, "values")
-        return shaped(mean), shaped(np.sqrt(variance))
+        return (shaped(mean), shaped(std[0])) if return_std else shaped(mean)
+
+    def predict_interval(self, X: Any, coverage: float = 0.9) -> Array:
+        """Return an interval around each prediction, wider where errors were larger.
+
+        A small model of the size of the out-of-fold errors sets each row's width. It is
+        scaled until the intervals hold the targets of the held-out rows often enough.
+
+        **Promised:** at least the share ``coverage`` of the rows that the folds held
+        out, by ``sample_weight``, lay within such an interval around their out-of-fold
+        prediction. A higher ``coverage`` gives intervals that contain the lower one's.
+
+        **Only measured:** the coverage of new rows like those in ``fit``, which the
+        :doc:`benchmarks </star-benchmarks>` find close to ``coverage``. It is no
+        conformal guarantee, since new rows are predicted by the mean of all folds,
+        and the held-out rows also chose the weights. It is a mean over rows, holds for
+        each output by itself, and says nothing of one row, or of shifted data.
+
+        Parameters
+        ----------
+        X : array-like of shape (n_samples, n_features, ...)
+            Rows as ``fit`` took them.
+        coverage : float, default=0.9
+            The share of targets that the intervals should hold, between 0 and 1.
+
+        Returns
+        -------
+        intervals : ndarray of shape (n_samples, 2) or (n_samples, n_outputs, 2)
+            The lower and the upper ends.
+
+        Raises
+        ------
+        ValueError
+            If the fit had no folds, or held out too few rows for this ``coverage``.
+        """
+        check_is_fitted(self)
+        if (intervals := self._intervals) is None:
+            raise ValueError(
+                "predict_interval needs the errors of held-out rows, and this fit kept "
+                "none. Fit again with folds, such as cv=5."
+            )
+        factor = intervals.factor(coverage)
+
+        def ends(numbers: Any, outputs: Array, weights: Array) -> Array:
+            mean = mix_predictions(outputs, weights, "values")
+            reach = factor * intervals.error_size(numbers, mean)
+            return np.stack([mean - reach, mean + reach], axis=2)
+
+        return self._coding.shaped(self._predict(X, ends))
 
     def _encode(self, shape: Any, y: Array) -> tuple[Coding, Array]:
         values = check_array(y, ensure_2d=False, dtype=np.float64, input_name="y")
@@ -145,12 +205,12 @@ class StarEnsembleRegressor(RegressorMixin, BaseStarEnsemble):
 
 
 class StarEnsembleClassifier(ClassifierMixin, BaseStarEnsemble):
-    """A weighted ensemble of neural nets for classification.
+    """A weighted ensemble of neural nets and boosted trees for classification.
 
     With its defaults it takes a table as it is, with strings, missing values and
     unscaled columns. Pass a skorch net to make an ensemble of that. Its module may end
     in logits, probabilities, log-probabilities or one binary logit. The method is that
-    of :class:`StarEnsembleRegressor`, and needs the ``torch`` extra.
+    of :class:`StarEnsembleRegressor`, and fitting needs the ``torch`` extra.
 
     Parameters
     ----------
@@ -163,6 +223,8 @@ class StarEnsembleClassifier(ClassifierMixin, BaseStarEnsemble):
         grow over a long run, and logits otherwise.
     cv : int, splitter, list of splits, None or "auto", default="auto"
         As in :class:`StarEnsembleRegressor`. A number of folds is stratified.
+    trees : bool or "auto", default="auto"
+        As in :class:`StarEnsembleRegressor`.
 
     Attributes
     ----------
@@ -206,6 +268,7 @@ class StarEnsembleClassifier(ClassifierMixin, BaseStarEnsemble):
         verbose: int = 0,
         mix: str = "auto",
         cv: Any = "auto",
+        trees: bool | str = "auto",
     ) -> None:
         super().__init__(
             estimator,
@@ -219,6 +282,7 @@ class StarEnsembleClassifier(ClassifierMixin, BaseStarEnsemble):
             random_state=random_state,
             verbose=verbose,
             cv=cv,
+            trees=trees,
         )
         self.mix = mix
 
@@ -240,10 +304,12 @@ class StarEnsembleClassifier(ClassifierMixin, BaseStarEnsemble):
         probabilities : ndarray of shape (n_samples, n_classes)
             In the order of ``classes_``.
         """
-        mixed = np.exp(
-            mix_predictions(self._member_outputs(X), self.weights_, self._mix)
-        )
-        return mixed / mixed.sum(axis=1, keepdims=True)
+
+        def mix(_: Any, outputs: Array, weights: Array) -> Array:
+            mixed = np.exp(mix_predictions(outputs, weights, self._mix))
+            return mixed / mixed.sum(axis=1, keepdims=True)
+
+        return self._predict(X, mix)
 
     def predict(self, X: Any) -> Array:
         """Return the most probable class.

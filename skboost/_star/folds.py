@@ -1,6 +1,5 @@
 """Which rows each fold trains on, and which it holds out."""
 
-import warnings
 from dataclasses import dataclass
 from numbers import Integral
 from typing import Any
@@ -10,8 +9,8 @@ from sklearn.model_selection import check_cv
 from sklearn.utils import check_scalar
 
 from skboost._star.hull import Array
-from skboost._star.inputs import one_for_each_row
 from skboost._star.rows import Rows, parts
+from skboost._warnings import warn
 
 AUTO_FOLDS = 5
 # With fewer distinct rows, a fold holds out too few to tell the members apart.
@@ -33,8 +32,6 @@ def make_folds(
 
     ``y`` holds class indices, or values in two dimensions.
     """
-    if groups is not None:
-        groups = one_for_each_row(groups, len(y), "groups")
     if isinstance(cv, str | Integral):
         folds = _deal(cv, X, y, weight, groups, seed)
     elif cv is not None:
@@ -45,11 +42,7 @@ def make_folds(
     else:
         folds = []
     if not folds and groups is not None:
-        warnings.warn(
-            "groups has no effect, since no rows are held out. Set cv to a number.",
-            UserWarning,
-            stacklevel=2,
-        )
+        warn("groups has no effect, since no rows are held out. Set cv to a number.")
     return folds or [Fold(np.arange(len(y)), np.arange(0))]
 
 

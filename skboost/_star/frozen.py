@@ -1,17 +1,14 @@
 """The outputs of members that the user has fitted, of whatever kind."""
 
+import sys
 from typing import Any
 
 import numpy as np
-import torch
 from sklearn.frozen import FrozenEstimator
-from skorch import NeuralNet
-from torch.utils.data import DataLoader
 
 from skboost._star.coding import Coding
 from skboost._star.hull import Array
-from skboost._star.members import check_finite
-from skboost._star.outputs import as_input, probe
+from skboost._star.predictor import check_finite
 from skboost._star.rows import Rows, count, take
 
 # The least probability that a member of another kind may give: 0 has no logarithm.
@@ -23,7 +20,7 @@ def frozen_outputs(
 ) -> Array:
     """Return finite values or log-probabilities; the user holds ``X`` as ``given``."""
     model, name = member.estimator, f"member {index}"
-    if isinstance(model, NeuralNet):
+    if (skorch := sys.modules.get("skorch")) and isinstance(model, skorch.NeuralNet):
         model, given = _ready_to_predict(model, X, name)
     if coding.classes is None:
         values = np.asarray(model.predict(given)).reshape(count(X), -1)
@@ -46,15 +43,20 @@ def frozen_outputs(
     return check_finite(np.log(np.maximum(probabilities, PROBABILITY_FLOOR)), name)
 
 
-def _ready_to_predict(net: NeuralNet, X: Rows, name: str) -> tuple[NeuralNet, Any]:
+def _ready_to_predict(net: Any, X: Rows, name: str) -> tuple[Any, Any]:
     """Return a twin of a skorch net, and the rows in the dtype that it takes."""
+    import torch
+
+    from skboost._star.outputs import as_input, probe
+
     if net.get_params_for("iterator_valid").get("shuffle"):
         raise ValueError(
             f"{name} shuffles its predictions: unset iterator_valid__shuffle."
         )
     twin = object.__new__(type(net))  # copy.copy would pickle the module
     vars(twin).update(vars(net))
-    if net.iterator_valid is DataLoader:  # which would draw from the global generator
+    if net.iterator_valid is torch.utils.data.DataLoader:
+        # It would draw from the global generator.
         vars(twin)["iterator_valid__generator"] = torch.Generator()
     # skorch converts neither DataFrames nor float64.
     return twin, as_input(X, probe(net, take(X, slice(8)))[0])

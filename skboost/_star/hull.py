@@ -28,6 +28,12 @@ def mix_predictions(predictions: Array, weights: Array, mix: str) -> Array:
     return log_softmax(mean, axis=1) if mix == "logits" else mean
 
 
+def mix_equally(predictions: list[Array], mix: str) -> Array:
+    """Combine the predictions with equal weights."""
+    weights = np.full(len(predictions), 1 / len(predictions))
+    return mix_predictions(np.array(predictions), weights, mix)
+
+
 def risk(
     prediction: Array, targets: Array, mix: str, row_weights: Array | None = None
 ) -> float:

@@ -1,14 +1,13 @@
 """From what the user holds to checked NumPy arrays."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+import sys
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 from scipy.sparse import issparse
 from sklearn import config_context
-from sklearn.preprocessing import OrdinalEncoder
-from sklearn.utils import check_array, check_consistent_length
+from sklearn.utils import check_array, check_consistent_length, gen_batches
 
 from skboost._star.hull import Array
 from skboost._star.rows import Rows
@@ -25,9 +24,8 @@ def is_named(X: Any) -> bool:
 @numpy_only
 def as_rows(X: Any) -> Rows:
     """Return ``X`` as arrays, whose cells may still be strings or missing."""
-    from torch.utils.data import DataLoader, Dataset
-
-    if isinstance(X, DataLoader | Dataset):
+    loading = sys.modules.get("torch.utils.data")
+    if loading and isinstance(X, loading.DataLoader | loading.Dataset):
         raise TypeError(
             f"X is a {type(X).__name__}, but Star ensembles take rows in memory. Pass "
             "X and y as arrays or tensors, such as fit(*dataset.tensors), or X as a "
@@ -64,7 +62,7 @@ def as_numbers(X: Array) -> Array:
     """Return the finite numbers that a user's own net takes."""
     if X.dtype.kind in "OU":
         try:
-            X = _with_nan(X).astype(np.float64)
+            X = with_nan(X).astype(np.float64)
         except ValueError as error:
             raise ValueError(
                 f"X must be numbers for this net: {error}. Encode its categories "
@@ -102,44 +100,24 @@ def one_for_each_row(values: Any, n_rows: int, name: str) -> Array:
     return values.ravel()
 
 
-@dataclass(frozen=True)
-class Categories:
-    """Which columns of a table hold categories, and the numbers that stand for them."""
-
-    mask: Array
-    encoder: OrdinalEncoder | None
-
-    @classmethod
-    @numpy_only
-    def find(cls, given: Any, X: Array) -> "Categories":
-        """Take the columns with strings, and those that ``given`` declares."""
-        X = X.reshape(len(X), -1)
-        mask = np.zeros(X.shape[1], dtype=bool)
-        if X.dtype.kind in "OU":
-            X = _with_nan(X)
-            mask[:] = [_holds_strings(*column) for column in enumerate(X.T)]
-            if hasattr(given, "iloc"):
-                mask |= [dtype.name == "category" for dtype in given.dtypes]
-        if not mask.any():
-            return cls(mask, None)
-        encoder = OrdinalEncoder(handle_unknown="use_encoded_value", unknown_value=-1)
-        return cls(mask, encoder.fit(X[:, mask]))
-
-    @numpy_only
-    def apply(self, X: Array) -> Array:
-        """Return a table of floats, with NaN for what is missing."""
-        X = X.reshape(len(X), -1)
-        if X.dtype.kind in "OU" or self.encoder is not None:
-            X = _with_nan(X)
-            if self.encoder is not None:
-                X[:, self.mask] = self.encoder.transform(X[:, self.mask])
-            X = np.column_stack([_as_floats(*column) for column in enumerate(X.T)])
-        return check_array(
-            X, dtype=np.float64, ensure_all_finite="allow-nan", input_name="X"
-        )
+def in_blocks(function: Callable[[Any], Array], X: Any, size: int | None) -> Array:
+    """Return ``function(X)``, computed on ``size`` of the user's rows at a time."""
+    if size is None:
+        return function(X)
+    # Tables are cut as they are: as an array, one with strings takes far more room.
+    if not (isinstance(X, list) or hasattr(X, "columns")):
+        X = as_rows(X)
+    if len(X) <= size:
+        return function(X)
+    for block in gen_batches(len(X), size):
+        values = function(getattr(X, "iloc", X)[block])
+        if not block.start:
+            result = np.empty((len(X), *values.shape[1:]))
+        result[block] = values
+    return result
 
 
-def _with_nan(X: Array) -> Array:
+def with_nan(X: Array) -> Array:
     """Return a copy as objects, in which None and pandas' NA have become NaN."""
     X = X.astype(object)
     missing = [type(value).__name__ in ("NoneType", "NAType") for value in X.flat]
@@ -147,26 +125,9 @@ def _with_nan(X: Array) -> Array:
     return X
 
 
-def _holds_strings(position: int, column: Array) -> bool:
-    strings = np.array([isinstance(value, str) for value in column])
-    if not strings.any():
-        return False
-    # Taking such a column for categories would let one "n/a" spoil its numbers.
-    others = column[~strings & (column == column)]  # NaN does not equal itself
-    if len(others):
-        raise TypeError(
-            f"Column {position} of X mixes strings, such as {column[strings][0]!r}, "
-            f"with values such as {others[0]!r}. Make it all strings, or all numbers "
-            "with NaN for what is missing."
-        )
-    return True
+def __getattr__(name: str) -> Any:
+    if name != "Categories":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from skboost._star.columns import Columns  # as released pickles name it
 
-
-def _as_floats(position: int, column: Array) -> Array:
-    try:
-        return column.astype(np.float64)
-    except (TypeError, ValueError) as error:
-        raise type(error)(
-            f"Column {position} of X is taken for numbers, but: {error}. Make it "
-            "numbers, or make it strings both in fit and afterwards."
-        ) from error
+    return Columns

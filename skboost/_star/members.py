@@ -1,4 +1,4 @@
-"""Trained nets as predictors of the user's rows and targets."""
+"""Torch modules as predictors of the user's rows and targets."""
 
 import contextlib
 import copy
@@ -7,18 +7,16 @@ from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import ArrayLike
-from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
 from sklearn.utils import gen_batches
 
 from skboost._star.coding import Coding
 from skboost._star.hull import Array
-from skboost._star.inputs import as_rows
 from skboost._star.outputs import as_input, average, first, to_common
+from skboost._star.predictor import Predictor, PredictsClasses, PredictsValues
 from skboost._star.rows import Rows, count, each, take
 
 
-class Member(BaseEstimator):
+class Member(Predictor):
     """A trained module, kept on the CPU so that it loads anywhere.
 
     It predicts on ``device`` where that is there.
@@ -40,13 +38,9 @@ class Member(BaseEstimator):
         self.batch_size = batch_size
         self.device = device
 
-    def fit(self, X: ArrayLike, y: ArrayLike) -> "Member":
-        """Do nothing: the module is trained."""
-        return self
-
-    def outputs(self, X: Any) -> Array:
-        """Return values or log-probabilities, of shape (n_rows, n_outputs)."""
-        return self.run(self.coding.inputs.apply(self.coding.numbers(as_rows(X))))
+    @property
+    def block_size(self) -> None:
+        """None: the module runs in batches of its own."""
 
     def run(self, X: Any) -> Array:
         """Return ``outputs`` for rows that the coding has made ready."""
@@ -79,33 +73,13 @@ class Member(BaseEstimator):
             output = torch.cat([*map(forward, gen_batches(count(X), self.batch_size))])
         return self.coding.outputs.undo(to_common(output, self.form).cpu().numpy())
 
-    def __sklearn_is_fitted__(self) -> bool:
-        return True
+
+class MemberRegressor(PredictsValues, Member):
+    """One of the user's nets in a Star regressor."""
 
 
-class MemberRegressor(RegressorMixin, Member):
-    """One net of a Star regressor."""
-
-    def predict(self, X: ArrayLike) -> Array:
-        """Return this net's own predictions."""
-        return self.coding.shaped(self.outputs(X))
-
-
-class MemberClassifier(ClassifierMixin, Member):
-    """One net of a Star classifier."""
-
-    @property
-    def classes_(self) -> Any:
-        """The class labels."""
-        return self.coding.classes
-
-    def predict_proba(self, X: ArrayLike) -> Array:
-        """Return this net's own probabilities."""
-        return np.exp(self.outputs(X))
-
-    def predict(self, X: ArrayLike) -> Array:
-        """Return this net's most probable class."""
-        return self.classes_[self.outputs(X).argmax(axis=1)]
+class MemberClassifier(PredictsClasses, Member):
+    """One of the user's nets in a Star classifier."""
 
 
 class FoldAverage(torch.nn.Module):
@@ -138,13 +112,3 @@ def average_folds(members: Sequence[Member], mix: str) -> Member:
         return one
     module = FoldAverage(members, mix).eval()
     return make_member(module, one.coding, form, one.dtype, one.batch_size, one.device)
-
-
-def check_finite(outputs: Array, name: str) -> Array:
-    """Return the ``outputs`` of a member, or raise if they are not finite."""
-    if not np.isfinite(outputs).all():
-        raise FloatingPointError(
-            f"The predictions of {name} are not finite. If it diverged in training, "
-            "lower lr. Otherwise look for extreme values in X, and scale it."
-        )
-    return outputs

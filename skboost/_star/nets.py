@@ -1,6 +1,5 @@
 """What becomes of each setting of the user's skorch net. docs/star.md has the table."""
 
-import warnings
 from typing import Any
 
 import numpy as np
@@ -13,6 +12,7 @@ from torch.utils.data import DataLoader, Subset
 
 from skboost._star.hull import Array
 from skboost._star.rows import Rows
+from skboost._warnings import warn
 
 # The last three only make a DataLoader faster, and batches here are slices in memory.
 LOADER_OPTIONS = {
@@ -30,14 +30,14 @@ def prepare(net: Any, sizes: dict[str, int], *, snapshots: bool) -> NeuralNet:
     """Return a quiet, unfitted copy with these ``sizes``, or say what is amiss."""
     _refuse_unsupported(net)
     if net.initialized_ and not isinstance(net.module, torch.nn.Module):
-        _warn(
+        warn(
             "The net is already fitted, but its members will start afresh. To start "
             "from its weights, pass module=net.module_; to keep it as a member, pass "
             "members=[FrozenEstimator(net)]."
         )
     net = clone(net)
     if net.get_params_for("iterator_valid").get("shuffle"):
-        _warn("iterator_valid__shuffle is left out: predictions keep the rows' order.")
+        warn("iterator_valid__shuffle is left out: predictions keep the rows' order.")
         net.iterator_valid__shuffle = False
     net.verbose = 0
     net.callbacks__print_log = None
@@ -50,12 +50,12 @@ def prepare(net: Any, sizes: dict[str, int], *, snapshots: bool) -> NeuralNet:
             )
         else:
             continue
-        _warn(f"The net's {type(callback).__name__} is left out: {reason}.")
+        warn(f"The net's {type(callback).__name__} is left out: {reason}.")
         for key in net.get_params_for(f"callbacks__{name}"):
             delattr(net, f"callbacks__{name}__{key}")
         setattr(net, f"callbacks__{name}", None)
     if _is_default_split(net.train_split) and not _watches_validation(net):
-        _warn(
+        warn(
             "skorch's default train_split would hold out 20% of the rows, which no "
             "callback watches, so all rows are used. Pass train_split=None to silence "
             "this, or ValidSplit(0.2) to hold them out."
@@ -163,7 +163,3 @@ def _watches_validation(net: NeuralNet) -> bool:
         or (isinstance(callback, ScoringBase) and not callback.on_train)
         for _, callback in _callbacks(net)
     )
-
-
-def _warn(message: str) -> None:
-    warnings.warn(message, UserWarning, stacklevel=2)

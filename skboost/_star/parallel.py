@@ -2,16 +2,39 @@
 
 import os
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from contextlib import AbstractContextManager
+from typing import Any, TypeAlias, TypeVar
 
 import torch
 from joblib import effective_n_jobs
 from sklearn.utils import gen_batches
 from sklearn.utils.parallel import Parallel, delayed
 
-from skboost._star.plan import Progress
+from skboost._star.plan import History, Progress
 
 Result = TypeVar("Result")
+# Given a seed, it provides a fresh trainer, which has ``run`` and ``history``.
+Start: TypeAlias = Callable[[int, Progress | None], AbstractContextManager[Any]]
+
+
+def train_independent(
+    start: Start,
+    epochs: Sequence[int],
+    seeds: Sequence[int],
+    n_jobs: int | None,
+    progress: Progress | None,
+) -> tuple[list[Any], History]:
+    """Train each member from its own seed, and return them with their history."""
+    tasks = [(start, index, n, seeds[index]) for index, n in enumerate(epochs)]
+    runs = run_all(_train_alone, tasks, epochs, n_jobs, progress)
+    return [net for net, _ in runs], [record for _, part in runs for record in part]
+
+
+def _train_alone(
+    start: Start, index: int, epochs: int, seed: int, progress: Progress | None
+) -> tuple[Any, History]:
+    with start(seed, progress) as trainer:
+        return trainer.run(index, epochs), trainer.history
 
 
 def run_all(

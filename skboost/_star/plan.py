@@ -19,7 +19,7 @@ class Plan:
     """The parameters that steer a fit.
 
     ``members`` is "snapshot", "independent" or "frozen", and ``mix`` is "values" in
-    regression.
+    regression. With ``trees``, boosted trees come after the ``n_members`` nets.
     """
 
     members: str
@@ -31,6 +31,22 @@ class Plan:
     n_jobs: int | None
     verbose: int
     seed: int
+    trees: bool = False
+
+
+@dataclass(frozen=True)
+class Sample:
+    """What the default net trains on: features and scaled targets of distinct ``rows``.
+
+    ``weight`` has the shape (n_folds, n_rows), and is 0 where a fold does not train.
+    ``readable`` has the shape (n_folds, n_features).
+    """
+
+    X: Array
+    y: Array
+    weight: Array
+    readable: Array
+    rows: Array
 
 
 @dataclass(frozen=True)
@@ -38,6 +54,7 @@ class Data:
     """Checked rows as numbers, with 2-D values or class indices as ``y``.
 
     ``frozen`` holds the outputs of frozen members, (n_members, n_rows, n_outputs).
+    Only the default net has a ``sample``.
     """
 
     coding: Coding
@@ -46,22 +63,29 @@ class Data:
     weight: Array
     folds: list[Fold]
     frozen: Array
+    groups: Array | None
+    sample: Sample | None
 
     @property
     def holds_out(self) -> bool:
         """Whether the weights come from held-out rows."""
         return len(self.folds[0].held) > 0
 
+    @property
+    def scored_rows(self) -> list[Array]:
+        """Each fold's rows that set the weights."""
+        return [fold.held if self.holds_out else fold.train for fold in self.folds]
+
 
 @dataclass(frozen=True)
 class Trained:
-    """The nets of a fit, and their ``outputs`` for the ``rows`` that set the weights.
+    """The trained members, and their ``outputs`` for the ``rows`` that set the weights.
 
     Those are each fold's held-out rows in turn, or without ``cv`` the training rows.
     ``weights`` were learned with the star net, and include any frozen members'.
     """
 
-    nets: list[Any]
+    members: list[Any]
     rows: Array
     outputs: list[Array]
     weights: Array

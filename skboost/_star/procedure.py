@@ -1,6 +1,5 @@
 """The Star procedure: train the members and the star net, then settle the weights."""
 
-import warnings
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,46 +9,87 @@ from skorch import NeuralNet
 from tqdm.auto import tqdm
 
 from skboost._seeding import seeded
+from skboost._star.boosting import fit_trees
 from skboost._star.criteria import class_weights
 from skboost._star.default_fit import DefaultNet
 from skboost._star.hull import Array, best_weights, mix_predictions, risk
-from skboost._star.plan import Data, History, Plan
+from skboost._star.intervals import Intervals
+from skboost._star.plan import Data, History, Plan, Trained
 from skboost._star.skorch_fit import OwnNet
+from skboost._warnings import warn
 
 
 @dataclass(frozen=True)
 class Ensemble:
     """What a fit gives. ``out_of_fold`` holds values or probabilities, with ``cv``."""
 
-    nets: list[Any]
+    members: list[Any]
     weights: Array
     history: History
     hull_gap: float
     out_of_fold: Array | None
+    intervals: Intervals | None
 
 
 def fit_star(net: NeuralNet | None, plan: Plan, data: Data) -> Ensemble:
     """Fit an ensemble of a prepared net, or of the default net."""
-    method = DefaultNet(plan, data) if net is None else OwnNet(net, plan, data)
+    method = (
+        DefaultNet(plan, data, data.sample) if data.sample else OwnNet(net, plan, data)
+    )
+    row_weights = _row_weights(net, data)
     with tqdm(
-        desc="Star", total=method.n_epochs, unit="epoch", disable=not plan.verbose
+        desc="Star",
+        total=method.n_epochs + plan.trees,
+        unit="epoch",
+        disable=not plan.verbose,
     ) as bar:
         trained = method.train(bar.update if plan.verbose else None)
+        if plan.trees:
+            bar.set_postfix_str("trees")
+            trained = _with_trees(trained, plan, data, row_weights)
+            bar.update()
     rows = trained.rows
     outputs = np.array([*data.frozen[:, rows], *trained.outputs])
-    weight = _row_weights(net, data)[rows]
+    weight = row_weights[rows]
     sample = outputs[:, weight > 0], data.y[rows][weight > 0], weight[weight > 0]
     _warn_if_useless(*sample, plan)
     exact = plan.weights == "exact" or (plan.weights == "learned" and data.holds_out)
     weights, gap = _settle_weights(
         *sample, plan.mix, None if exact else trained.weights
     )
-    out_of_fold = None
+    out_of_fold = intervals = None
     if data.holds_out:
         mixed = mix_predictions(outputs, weights, plan.mix)
         mixed = mixed if plan.mix == "values" else np.exp(mixed)
         out_of_fold = _mean_by_row(mixed, rows, len(data.y))
-    return Ensemble(trained.nets, weights, trained.history, gap, out_of_fold)
+        if plan.mix == "values":
+            intervals = Intervals.fit(data, out_of_fold, plan.seed)
+    return Ensemble(
+        trained.members, weights, trained.history, gap, out_of_fold, intervals
+    )
+
+
+def _with_trees(nets: Trained, plan: Plan, data: Data, weight: Array) -> Trained:
+    """Put the trees before the star net, with an equal share until weights are fitted.
+
+    The star net trains without them, for on its training rows they are far too good.
+    """
+    trees, output = fit_trees(plan, data, weight, nets.outputs)
+    place, share = plan.n_members, 1 / (len(nets.members) + 1)
+    history = [
+        record
+        | {"member": place + 1, "weights": np.insert(record["weights"], place, 0)}
+        if record["star"]
+        else record
+        for record in nets.history
+    ]
+    return Trained(
+        [*nets.members[:place], trees, *nets.members[place:]],
+        nets.rows,
+        [*nets.outputs[:place], output, *nets.outputs[place:]],
+        np.insert((1 - share) * nets.weights, place, share),
+        history,
+    )
 
 
 def _row_weights(net: NeuralNet | None, data: Data) -> Array:
@@ -88,12 +128,14 @@ def _warn_if_useless(outputs: Array, y: Array, weight: Array, plan: Plan) -> Non
     limit = 1000 * (max(np.mean(y**2), 1) if plan.mix == "values" else 1)
     for index, output in enumerate(outputs):
         if (loss := risk(output, y, plan.mix, weight)) > limit:
-            name = f"member {index}" if index < plan.n_members else "the star net"
-            warnings.warn(
+            name = (
+                f"member {index}"
+                if index < plan.n_members + plan.trees
+                else "the star net"
+            )
+            warn(
                 f"It seems that {name} diverged: its loss is {loss:.3g}. Lower lr, or "
-                "scale X and y.",
-                UserWarning,
-                stacklevel=2,
+                "scale X and y."
             )
     if (
         plan.members == "independent"
@@ -101,9 +143,7 @@ def _warn_if_useless(outputs: Array, y: Array, weight: Array, plan: Plan) -> Non
         and np.array_equal(outputs[0], outputs[1])
         and np.ptp(y) > 0
     ):
-        warnings.warn(
+        warn(
             "The independent members are identical. They start from the weights of one "
-            "module instance, and training is not random: pass the module's class.",
-            UserWarning,
-            stacklevel=2,
+            "module instance, and training is not random: pass the module's class."
         )

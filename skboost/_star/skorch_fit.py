@@ -1,7 +1,9 @@
 """The two steps for a user's skorch net: each fold trains copies of its own."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from itertools import chain
+from functools import partial
 
 import numpy as np
 from skorch import NeuralNet
@@ -10,9 +12,10 @@ from skboost._seeding import seeded
 from skboost._star import nets
 from skboost._star.hull import Array
 from skboost._star.joint import Mixture
-from skboost._star.members import Member, average_folds, check_finite
-from skboost._star.parallel import run_all
+from skboost._star.members import Member, average_folds
+from skboost._star.parallel import run_all, train_independent
 from skboost._star.plan import Data, History, Plan, Progress, Trained
+from skboost._star.predictor import check_finite
 from skboost._star.rows import take
 from skboost._star.training import Job, Trainer
 
@@ -61,7 +64,7 @@ class OwnNet:
         return Trained(
             [
                 average_folds(members, self.plan.mix)
-                for members in zip(*(fold.nets for fold in folds), strict=True)
+                for members in zip(*(fold.members for fold in folds), strict=True)
             ],
             np.concatenate([fold.rows for fold in folds]),
             [*map(np.concatenate, zip(*(fold.outputs for fold in folds), strict=True))],
@@ -118,24 +121,21 @@ class OwnNet:
         self, job: Job, seeds: list[int], progress: Progress | None
     ) -> tuple[list[Member], History, Trainer | None]:
         """Return the members, their history, and any trainer for the star net."""
-        epochs = self.member_epochs
+        epochs, start = self.member_epochs, partial(_start, job)
         if self.plan.members == "snapshot":
-            with seeded(seeds[0], self.net.device):
-                trainer = Trainer(job, progress)
+            with start(seeds[0], progress) as trainer:
                 members = [trainer.run(*run, cosine=True) for run in enumerate(epochs)]
             return members, [], trainer
-        tasks = [(job, index, n, seeds[index]) for index, n in enumerate(epochs)]
-        runs = run_all(_train_alone, tasks, epochs, self.plan.n_jobs, progress)
-        return [run[0] for run in runs], [*chain(*(run[1] for run in runs))], None
+        return *train_independent(
+            start, epochs, seeds, self.plan.n_jobs, progress
+        ), None
 
     def _predict(self, member: Member, X: object, name: str) -> Array:
         with seeded(0, self.net.device):  # a module may draw even in eval mode
             return check_finite(member.run(X), name).astype(np.float64)
 
 
-def _train_alone(
-    job: Job, index: int, epochs: int, seed: int, progress: Progress | None
-) -> tuple[Member, History]:
+@contextmanager
+def _start(job: Job, seed: int, progress: Progress | None) -> Iterator[Trainer]:
     with seeded(seed, job.net.device):
-        trainer = Trainer(job, progress)
-        return trainer.run(index, epochs, cosine=False), trainer.history
+        yield Trainer(job, progress)

@@ -61,7 +61,12 @@ class Trainer:
         self._scales = False
 
     def run(
-        self, index: int, epochs: int, *, cosine: bool, mixture: Mixture | None = None
+        self,
+        index: int,
+        epochs: int,
+        *,
+        cosine: bool = False,
+        mixture: Mixture | None = None,
     ) -> Member:
         """Train member ``index``; with a ``mixture``, train it as the star net."""
         job, net = self.job, self.net

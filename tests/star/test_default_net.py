@@ -14,6 +14,7 @@ from sklearn.datasets import make_friedman1
 from sklearn.ensemble import HistGradientBoostingRegressor
 from sklearn.linear_model import RidgeCV
 from sklearn.metrics import mean_squared_error
+from skorch.dataset import ValidSplit
 
 from skboost import StarEnsembleClassifier, StarEnsembleRegressor
 
@@ -39,7 +40,9 @@ PRICE = (
 
 
 def quick(**parameters):
-    return StarEnsembleRegressor(**QUICK | parameters)
+    return StarEnsembleRegressor(
+        **QUICK | {"epochs_per_member": 1, "cv": 2} | parameters
+    )
 
 
 def test_skew_gaps_strings_and_categories():
@@ -83,8 +86,9 @@ def test_a_weight_is_a_repeated_row_in_any_order(kind, cv):
     y = PRICE if kind is StarEnsembleRegressor else PRICE.median() < PRICE
     times = rng.integers(0, 4, len(y)) * (TABLE["town"] != "Ayr")
     rows = rng.permutation(np.repeat(np.arange(len(y)), times))
-    weighted = kind(cv=cv, **QUICK).fit(TABLE, y, sample_weight=times)
-    repeated = kind(cv=cv, **QUICK).fit(TABLE.iloc[rows], y.iloc[rows])
+    settings = QUICK | {"cv": cv, "epochs_per_member": 2}
+    weighted = kind(**settings).fit(TABLE, y, sample_weight=times)
+    repeated = kind(**settings).fit(TABLE.iloc[rows], y.iloc[rows])
     method = "predict" if kind is StarEnsembleRegressor else "predict_proba"
     assert_allclose(*(getattr(m, method)(TABLE) for m in (weighted, repeated)))
     if cv:
@@ -130,12 +134,33 @@ def test_what_a_table_may_not_hold_is_named():
         regressor().fit(TABLE, PRICE)
 
 
+def test_the_device_of_a_with_block_is_found(monkeypatch):
+    def stop(sample, coding, mix, device, *rest):
+        raise InterruptedError(device.type)
+
+    monkeypatch.setattr("skboost._star.default_fit.FoldTrainer", stop)
+    # As before torch 2.8.
+    monkeypatch.setattr(torch, "get_default_device", lambda: torch.device("cpu"))
+    with torch.device("meta"), pytest.raises(InterruptedError, match="meta"):
+        quick().fit(X, VALUES)
+
+
+def test_warnings_point_at_the_callers_line():
+    with pytest.warns(UserWarning, match=r"groups|train_split") as caught:
+        regressor().set_params(estimator__train_split=ValidSplit(5)).fit(
+            X, VALUES, groups=LABELS
+        )
+    assert [warning.filename for warning in caught] == [__file__] * 2
+
+
 @pytest.mark.gpu
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="torch sees no GPU")
 def test_the_folds_train_on_torchs_default_device():
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.max_memory_allocated()
     with torch.device("cuda"):
-        model = StarEnsembleClassifier(**QUICK).fit(X, LABELS)
+        model, again = (StarEnsembleClassifier(**QUICK).fit(X, LABELS) for _ in "ab")
     expected = StarEnsembleClassifier(**QUICK).fit(X, LABELS)
-    assert model.estimators_[0].device.startswith("cuda")
-    assert not model.estimators_[0].module.linear.is_cuda
+    assert torch.cuda.max_memory_allocated() > before
+    assert_array_equal(model.predict_proba(X), again.predict_proba(X))
     assert_allclose(model.predict_proba(X), expected.predict_proba(X), atol=1e-2)

@@ -27,7 +27,8 @@ from skboost.plotting import StarHistoryDisplay
 
 ROWS = np.arange(len(X))
 SPLIT = [(ROWS[:90], ROWS[90:])]
-DEFAULT = StarEnsembleRegressor(**QUICK)
+DEFAULT = StarEnsembleRegressor(**QUICK | {"epochs_per_member": 2})
+# Held-out rows say when trees stop, but the second stage always runs.
 NETS = pytest.mark.parametrize("model", [regressor(), DEFAULT], ids=["own", "default"])
 
 
@@ -89,7 +90,7 @@ def test_members_that_memorise_noise_lose_their_weight():
     rows, noise = rng.normal(size=(600, 20)), rng.normal(size=600)
     held, seen = (
         fit(StarEnsembleRegressor(random_state=0), rows[:150], noise[:150], **settings)
-        for settings in ({}, {"cv": None, "weights": "exact"})
+        for settings in ({"trees": False}, {"cv": None, "weights": "exact"})
     )
     assert held.weights_[:2].sum() > 0.6 > 0.1 > seen.weights_[:2].sum()
     assert held.score(rows[150:], noise[150:]) > -0.1

@@ -9,7 +9,7 @@ from skboost import StarEnsembleClassifier, StarEnsembleRegressor
 
 ESTIMATORS = [
     *(
-        kind(n_members=2, epochs_per_member=3, star_epochs=2, cv=cv)
+        kind(n_members=2, epochs_per_member=1, star_epochs=1, cv=cv)
         for kind in (StarEnsembleRegressor, StarEnsembleClassifier)
         for cv in ("auto", None)
     ),

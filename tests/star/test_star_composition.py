@@ -64,7 +64,12 @@ def test_one_seed_fixes_the_result_for_any_n_jobs(backend):
     models = [
         regressor(net, members="independent"),
         regressor(net, cv=3),
-        regressor().set_params(estimator=None, members="independent", **QUICK),
+        regressor().set_params(
+            estimator=None,
+            members="independent",
+            cv=2,
+            **QUICK | {"n_members": 3, "epochs_per_member": 1},
+        ),
     ]
     with ExitStack() as stack:
         if backend == "dask":

@@ -1,0 +1,198 @@
+"""What each column of a table holds, settled in ``fit``, and its cells as numbers."""
+
+import datetime
+import re
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Self
+
+import narwhals as nw
+import numpy as np
+from sklearn.utils import check_array
+
+from skboost._star.hull import Array
+from skboost._star.inputs import numpy_only, with_nan
+from skboost._star.level_means import UNSEEN
+from skboost._warnings import warn
+
+# Up to so many levels, any strings make fair categories.
+FEW_LEVELS = 20
+DATES = datetime.date, datetime.time, datetime.timedelta, np.datetime64, np.timedelta64
+DATE_AS_TEXT = re.compile(r"\d{4}-\d\d-\d\d|\d\d?[/.]\d\d?[/.]\d{4}")
+VECTORIZER = "put skrub's TableVectorizer before the ensemble in a Pipeline"
+
+
+@dataclass(frozen=True)
+class Columns:
+    """The sorted ``levels`` of each column of categories, and None for one of numbers.
+
+    A column that was ``empty`` in fit is ignored, whatever it holds later.
+    """
+
+    levels: list[list[Any] | None]
+    empty: Array
+    names: list[str] | None
+
+    @classmethod
+    def find(cls, given: Any, X: Array) -> Self:
+        """Take for categories the columns with strings, and those declared so."""
+        X = X.reshape(len(X), -1)
+        names, declared = None, [False] * X.shape[1]
+        if hasattr(given, "iloc"):
+            names = [*map(str, given.columns)]
+            declared = [dtype.name == "category" for dtype in given.dtypes]
+        elif nw.dependencies.is_into_dataframe(given):
+            schema = nw.from_native(given).schema
+            names = schema.names()
+            declared = [dtype in (nw.Categorical, nw.Enum) for dtype in schema.dtypes()]
+            for index, dtype in enumerate(schema.dtypes()):
+                if dtype.is_temporal():  # as an array, they may have become numbers
+                    raise _dates_error(_name(index, names), dtype)
+        if X.dtype.kind in "mM":
+            raise _dates_error("X", X.dtype)
+        if X.dtype.kind not in "OU":
+            return cls([None] * X.shape[1], (X != X).all(axis=0), names)
+        levels, empty = [], []
+        for index, column in enumerate(X.T):
+            column = with_nan(column)
+            cells = column[column == column].tolist()  # NaN does not equal itself
+            levels.append(_find_levels(cells, _name(index, names), declared[index]))
+            empty.append(not cells)
+        return cls(levels, np.array(empty), names)
+
+    @property
+    def mask(self) -> Array:
+        """Which columns hold categories."""
+        return np.array([levels is not None for levels in self.levels])
+
+    @numpy_only
+    def apply(self, X: Array) -> Array:
+        """Return floats: numbers, the levels' positions, and NaN for gaps."""
+        X = X.reshape(len(X), -1)
+        if X.dtype.kind in "OU" or self.mask.any() or self.empty.any():
+            X = np.column_stack([self._read(*column) for column in enumerate(X.T)])
+        return check_array(
+            X, dtype=np.float64, ensure_all_finite="allow-nan", input_name="X"
+        )
+
+    def _read(self, index: int, column: Array) -> Array:
+        if self.empty[index]:
+            return np.full(len(column), np.nan)
+        if self.levels[index] is None:
+            return _as_floats(column, _name(index, self.names))
+        exact, by_number = self._codes[index]
+        return np.array(
+            [
+                exact[cell] if cell in exact else _other_code(cell, by_number)
+                for cell in with_nan(column)
+            ],
+            dtype=np.float64,
+        )
+
+    @cached_property
+    def _codes(self) -> list[tuple[dict[Any, int], dict[Any, int]]]:
+        """Each column's codes by level, and by the number that a level spells."""
+        codes = []
+        for levels in self.levels:
+            exact = {level: code for code, level in enumerate(levels or ())}
+            by_number: dict[Any, int] = {}
+            for level, code in exact.items():
+                if (number := _as_number(level)) is not None:
+                    # 1 cannot tell "1" from "01".
+                    by_number[number] = UNSEEN if number in by_number else code
+            codes.append((exact, by_number))
+        return codes
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"levels": self.levels, "empty": self.empty, "names": self.names}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "encoder" in state:  # a release kept an OrdinalEncoder
+            mask, encoder = state["mask"], state["encoder"]
+            found = iter(encoder.categories_ if encoder else ())
+            levels = [[v for v in next(found) if v == v] if m else None for m in mask]
+            state = {"levels": levels, "empty": np.zeros_like(mask), "names": None}
+        vars(self).update(state)
+
+
+def _find_levels(cells: list[Any], name: str, declared: bool) -> list[Any] | None:
+    """Return the sorted levels of a column without its gaps, or None for numbers."""
+    examples = {type(cell): cell for cell in reversed(cells)}.values()
+    strings = [cell for cell in examples if isinstance(cell, str)]
+    others = [cell for cell in examples if not isinstance(cell, str)]
+    # Taking such a column for categories would let one "n/a" spoil its numbers.
+    if strings and others:
+        raise TypeError(
+            f"{name} mixes strings, such as {strings[0]!r}, with values such as "
+            f"{others[-1]!r}. Make it all strings, or all numbers with NaN for what is "
+            "missing."
+        )
+    if not cells or not (strings or declared):
+        if dates := [cell for cell in others if isinstance(cell, DATES)]:
+            raise _dates_error(name, type(dates[0]).__name__)
+        return None
+    levels = sorted(set(cells))
+    if len(levels) > FEW_LEVELS:
+        _warn_if_no_categories(levels, len(cells), name, declared)
+    return levels
+
+
+def _warn_if_no_categories(
+    levels: list[Any], n_cells: int, name: str, declared: bool
+) -> None:
+    example = str(levels[len(levels) // 2])[:40]
+    taken = f"such as {example!r}, which are taken for categories"
+    keep = "If they are categories, give the column a categorical dtype."
+    if not declared and np.mean([_as_number(s) is not None for s in levels]) > 0.9:
+        warn(
+            f"{name} holds numbers as strings, {taken} and lose their order. Convert "
+            f"them to numbers. {keep}"
+        )
+    elif not declared and all(map(DATE_AS_TEXT.match, levels)):
+        warn(
+            f"{name} holds dates as strings, {taken}. To use them, {VECTORIZER}. {keep}"
+        )
+    elif len(levels) > n_cells / 2:
+        warn(
+            f"{name} has {len(levels)} different values in {n_cells} rows, {taken} and "
+            f"teach little. If they are ids, drop the column. If they are text, "
+            f"{VECTORIZER}."
+        )
+
+
+def _other_code(cell: Any, by_number: dict[Any, int]) -> float:
+    return np.nan if cell != cell else by_number.get(_as_number(cell), UNSEEN)
+
+
+def _as_number(cell: Any) -> Any:
+    """Return the number or truth value that ``read_csv`` would make of it, or None."""
+    if not isinstance(cell, str):
+        return cell
+    for kind in (int, float):  # a float would round a long code
+        with suppress(ValueError):
+            return None if "_" in cell else kind(cell)
+    return {"true": True, "false": False}.get(cell.lower())
+
+
+def _as_floats(column: Array, name: str) -> Array:
+    with suppress(TypeError, ValueError):  # only pandas' NA needs the slow way
+        return column.astype(np.float64)
+    try:
+        return with_nan(column).astype(np.float64)
+    except (TypeError, ValueError) as error:
+        raise type(error)(
+            f"{name} is taken for numbers, but: {error}. Make it numbers, or make it "
+            "strings both in fit and afterwards."
+        ) from error
+
+
+def _name(index: int, names: list[str] | None) -> str:
+    return f"Column {index} of X" + (f" ({names[index]!r})" if names else "")
+
+
+def _dates_error(name: str, kind: Any) -> TypeError:
+    return TypeError(
+        f"{name} holds dates or times ({kind}). Turn them into numbers, or "
+        f"{VECTORIZER}."
+    )
