@@ -47,9 +47,10 @@ class Intervals:
         folds = [Fold(np.flatnonzero(~mask), np.flatnonzero(mask)) for mask in held]
         everything = Fold(np.arange(len(rows)), np.arange(0))
         groups = None if data.groups is None else data.groups[rows]
-        # Copies of a row are told by X alone where it is there, for rounding may part
-        # their predictions.
-        key = X[:, : -y.shape[1]] if X.shape[1] > y.shape[1] else X
+        # Only copies that the same folds hold out share an error. They are told by X
+        # where it is there, for rounding may part their predictions.
+        known = X[:, : -y.shape[1]] if X.shape[1] > y.shape[1] else X
+        key = np.column_stack([known, *held])
         sample = Distinct.find(key, y, weight, [*folds, everything], groups)
         errors, total = np.abs(y - predicted)[sample.rows], sample.weight[-1]
         sample = replace(sample, X=X[sample.rows], weight=sample.weight[:-1])

@@ -9,7 +9,7 @@ import polars as pl
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.pipeline import make_pipeline
-from skrub import TableVectorizer
+from skrub import StringEncoder, TableVectorizer
 
 from skboost import StarEnsembleClassifier, StarEnsembleRegressor
 from skboost._star.distinct import Distinct
@@ -146,5 +146,6 @@ def test_text_and_dates_through_skrub():
     notes = [f"parcel {n} came {['early', 'late'][n % 2]}" for n in range(120)]
     table = pd.DataFrame({"note": notes, "day": pd.to_datetime(DAYS)})
     y = late + table["day"].dt.day / 10
-    model = make_pipeline(TableVectorizer(), brief()).fit(table[:90], y[:90])
+    vectorizer = TableVectorizer(high_cardinality=StringEncoder(random_state=0))
+    model = make_pipeline(vectorizer, brief()).fit(table[:90], y[:90])
     assert model.score(table[90:], y[90:]) > 0.9

@@ -69,6 +69,13 @@ def test_rows_held_out_twice_or_never(cv):
     assert covered.mean() == pytest.approx(0.9, abs=0.04)
 
 
+def test_copies_of_a_row_in_different_groups():
+    rows = np.r_[:700, :100]
+    model = brief().fit(ROWS[rows], Y[rows, 0], groups=np.arange(800) % 3)
+    covered = covers(model.predict_interval(ROWS[700:]), Y[700:, 0])
+    assert covered.mean() == pytest.approx(0.9, abs=0.04)
+
+
 def test_an_output_without_errors_leaves_the_others_their_widths():
     y = np.c_[Y[:500, 0], np.full(500, 7)]
     ends = brief(cv=2).fit(ROWS[:500], y).predict_interval(ROWS[:50])
