@@ -102,7 +102,8 @@ def test_the_screen_bounds_uniform_points_exactly(kind, n_classes, n_directions)
     for column in contrasts.T:
         column[rng.choice(n_classes, 2, replace=False, p=odds / odds.sum())] = 1, -1
     thresholds, stakes = rng.uniform(0, 0.1, 70), np.repeat([1.0, -1.0], [20, 50])
-    sieve = kind(features, contrasts, thresholds, stakes, n_dimensions, backend)
+    ends = np.array([contrasts.argmax(axis=0), contrasts.argmin(axis=0)])
+    sieve = kind(features, ends, n_classes, thresholds, stakes, n_dimensions, backend)
 
     hopefuls = sieve.draw(5000, floor=-np.inf)
     points, remainders = sieve.complete(hopefuls, np.arange(5000))

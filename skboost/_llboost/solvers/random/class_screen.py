@@ -34,16 +34,16 @@ class ClassScreen:
     def __init__(
         self,
         features: Array,
-        contrasts: HostArray,
+        ends: HostArray,
+        n_classes: int,
         thresholds: HostArray,
         stakes: HostArray,
         n_dimensions: int,
         backend: Backend,
     ) -> None:
         self.backend, self.n_dimensions, xp = backend, n_dimensions, backend.xp
-        n_classes, n_rows = contrasts.shape
         # Entry i is the class that would flip row i, and entry n_rows + i its rival.
-        owners = np.r_[contrasts.argmax(axis=0), contrasts.argmin(axis=0)]
+        owners, n_rows = ends.ravel(), ends.shape[1]
         counts = np.bincount(owners, minlength=n_classes)
         by_count = np.argsort(-counts, kind="stable")
         turn, counts = np.argsort(by_count), counts[by_count]

@@ -11,6 +11,7 @@ from skboost._llboost.arrays.backend import (
     HostArray,
     block_slices,
 )
+from skboost._llboost.links.base import DecisionLink
 from skboost._llboost.solvers.metrics import predicted_labels
 from skboost._llboost.solvers.random.class_screen import ClassScreen
 from skboost._llboost.solvers.random.screen import SHORTEST_STAGE, Screen
@@ -36,12 +37,16 @@ class FlippableRows:
         self.backend = backend = search.backend
         xp, space, outputs = backend.xp, search.space, search.new.scores
         n_validation, n_outputs = len(labels), len(outputs)
+        link = search.problem.link
+        assert isinstance(link, DecisionLink)
         if (protected := search.kept_scores) is not None:
-            own = predicted_labels(backend.asarray(protected), backend)
             outputs = np.hstack([outputs, protected])
-            labels = np.r_[labels, backend.to_host(own)]
-            credit = np.r_[credit, np.full(own.shape[0], 2 * credit.sum() or 1.0)]
-        margins, contrasts, right = _decisive_margins(outputs, labels)
+            labels = np.r_[labels, link.decide(protected)[0]]
+            credit = np.r_[credit, np.full(protected.shape[1], 2 * credit.sum() or 1.0)]
+        targets = link.targets(labels, n_outputs)
+        margins = link.leads(outputs, targets, np)[0]
+        right = (link.decide(outputs) == targets)[0]
+        ends = np.array(link.contrasts(outputs, targets, np.zeros_like(labels)))
         self.baseline = float(credit[:n_validation] @ right[:n_validation])
 
         # A margin moves by reach * (a coordinate on the unit sphere), and that
@@ -61,7 +66,7 @@ class FlippableRows:
         self._stakes = np.where(right, -credit, credit)[near]
         self.on_offer = float(self._stakes[self._stakes > 0].sum())
         self._reach, self._margins = reach[near], np.abs(margins[near])
-        self._contrasts = contrasts[:, near] * np.where(right[near], -1, 1)
+        self._ends = np.where(right, ends[::-1], ends)[:, near]
         self._features = gamma * xp.take(
             search.features, backend.asarray(near, "int64"), axis=0
         )
@@ -75,11 +80,12 @@ class FlippableRows:
 
     def screen(self) -> Screen | ClassScreen:
         """Return the screen that bounds the gains on these rows."""
-        n_classes, n_rows = self._contrasts.shape
+        n_classes, n_rows = self._outputs.shape
         by_class = n_classes >= MANY_CLASSES and n_rows >= MANY_ROWS
         return (ClassScreen if by_class else Screen)(
             self._features / self.backend.asarray(self._reach[:, None]),
-            self._contrasts,
+            self._ends,
+            n_classes,
             self._margins / self._reach,
             self._stakes,
             self._n_dimensions,
@@ -107,20 +113,3 @@ class FlippableRows:
                 break
             points = xp.take(points, backend.asarray(keep, "int64"), axis=0)
         return np.where(bounds > floor, bounds, -np.inf)
-
-
-def _decisive_margins(outputs: Array, labels: Array) -> tuple[Array, Array, Array]:
-    """Return each row's margin over its strongest rival, its contrast, and if it wins.
-
-    The contrast maps a change of the row's outputs to the change of that margin.
-    """
-    rows, single = np.arange(len(labels)), len(outputs) == 1
-    logits = (
-        np.vstack([np.zeros_like(outputs), outputs]) if single else outputs.copy("F")
-    )
-    right, own = logits.argmax(axis=0) == labels, logits[labels, rows]
-    logits[labels, rows] = -np.inf
-    rivals = logits.argmax(axis=0)
-    contrasts = np.zeros(logits.shape, dtype=np.int8)
-    contrasts[labels, rows], contrasts[rivals, rows] = 1, -1
-    return own - logits[rivals, rows], contrasts[int(single) :], right

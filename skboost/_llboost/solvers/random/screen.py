@@ -45,8 +45,9 @@ class _Stage:
 class Screen:
     """Draws points on the unit sphere, and keeps those that might gain enough.
 
-    Row i flips if ``contrasts[:, i] @ point @ features[i] > thresholds[i]``, where
-    that linear form has unit length, and the score then changes by ``stakes[i]``.
+    Row i flips if ``point @ features[i]`` at the output ``ends[0, i]``, less that at
+    ``ends[1, i]``, exceeds ``thresholds[i]``. An end of -1 is left out. That linear
+    form has unit length, and the score then changes by ``stakes[i]``.
     Rows with a positive stake come first, or after one short stage of others.
     """
 
@@ -55,7 +56,8 @@ class Screen:
     def __init__(
         self,
         features: Array,
-        contrasts: HostArray,
+        ends: HostArray,
+        n_outputs: int,
         thresholds: HostArray,
         stakes: HostArray,
         n_dimensions: int,
@@ -68,7 +70,8 @@ class Screen:
         usable = self.last_gain < MAX_MARGINS * 2 / 3
         self.n_margins = min(len(stakes), MAX_MARGINS) if usable else 0
         self.features = features[: self.n_margins, :]
-        self.contrasts = backend.asarray(contrasts[:, : self.n_margins])
+        up, down = ends[:, None, : self.n_margins] == np.arange(n_outputs)[:, None]
+        self.contrasts = backend.asarray(1.0 * up - down)
         self.thresholds = thresholds - np.sign(stakes) * SLACK / math.sqrt(n_dimensions)
         self.stakes = stakes
         self.stages: list[_Stage] = []
