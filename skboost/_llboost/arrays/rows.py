@@ -110,6 +110,14 @@ class Rows:
         return sum(block.T @ block for _, block in self.blocks())
 
 
+def times_weights(rows: Any, coef: Any) -> HostArray:
+    """Return ``rows @ coef.T``, with no float64 copy of large float32 weights."""
+    blocks = list(block_slices(coef.shape[0], math.prod(coef.shape[1:])))
+    if coef.ndim == 1 or len(blocks) == 1 or coef.dtype in (rows.dtype, np.float64):
+        return rows @ coef.T
+    return np.hstack([rows @ coef[some].astype(np.float64).T for some in blocks])
+
+
 def precision_of(dtype: Any) -> float:
     """Return the relative rounding of a type, once in ``FEATURE_FORMAT``."""
     return float(np.finfo(np.float32 if dtype == np.float32 else np.float64).eps)

@@ -6,7 +6,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 from problems import peak_of
 
 from skboost import LLBoostClassifier, make_head
-from skboost._llboost.fit import few_classes
+from skboost._llboost.arrays import backend
+from skboost._llboost.fit import few_classes, harm
 from skboost.exceptions import ConflictError
 
 
@@ -42,8 +43,12 @@ def test_a_conflict_names_the_users_rows():
 
 
 def test_a_fix_needs_few_copies_of_the_weights(monkeypatch):
-    monkeypatch.setattr("skboost._llboost.arrays.backend.BLOCK_ENTRIES", 2**17)
+    for module in (backend, harm):
+        monkeypatch.setattr(module, "BLOCK_ENTRIES", 2**17)
     head, old, X, y = problem(6000, 256, 270)
-    model = LLBoostClassifier(head, protect=old)
+    model = LLBoostClassifier(head, protect=old.astype(float))
     assert peak_of(lambda: model.fit(X, y, must_fix=True)) < 6 * head.coef_.nbytes
     assert model.preserve_ == "labels"
+    assert_allclose(
+        head.decision_function(X.astype(float)), X @ head.coef_.T, atol=1e-4
+    )

@@ -10,7 +10,7 @@ from scipy.special import expit
 from sklearn.base import is_classifier
 
 from skboost._llboost.arrays.backend import HostArray
-from skboost._llboost.arrays.rows import stack_rows
+from skboost._llboost.arrays.rows import stack_rows, times_weights
 from skboost._llboost.heads.linear import probing
 from skboost._llboost.heads.linear.models import (
     LinearClassifier,
@@ -68,7 +68,9 @@ class AffineHead:
     def terms(self) -> float:
         """The size of the sums that make an output, which their rounding follows."""
         return float(
-            np.max(abs(self._rows) @ np.abs(self.coef.T) + abs(self.intercept))
+            np.max(
+                times_weights(abs(self._rows), np.abs(self.coef)) + abs(self.intercept)
+            )
         )
 
     @cached_property

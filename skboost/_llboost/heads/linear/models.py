@@ -13,7 +13,7 @@ from sklearn.utils.metaestimators import available_if
 from sklearn.utils.validation import validate_data
 
 from skboost._llboost.arrays.backend import HostArray, to_host
-from skboost._llboost.arrays.rows import FEATURE_FORMAT
+from skboost._llboost.arrays.rows import FEATURE_FORMAT, times_weights
 
 
 def make_head(
@@ -131,7 +131,7 @@ class _LinearHead(BaseEstimator):
         # Raw weights name no columns, so a DataFrame is as good as an array.
         named = X if hasattr(self, "feature_names_in_") else rows
         validate_data(self, named, reset=False, skip_check_array=True)
-        return rows @ self.coef.T + self.intercept_
+        return times_weights(rows, self.coef) + self.intercept_
 
     def __sklearn_is_fitted__(self) -> bool:
         return True

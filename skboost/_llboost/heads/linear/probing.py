@@ -10,7 +10,7 @@ from sklearn import config_context
 from sklearn.base import is_classifier
 
 from skboost._llboost.arrays.backend import HostArray, block_slices
-from skboost._llboost.arrays.rows import row_blocks
+from skboost._llboost.arrays.rows import row_blocks, times_weights
 
 MAX_PROBE_ROWS = 64
 # Far above float64's rounding of a sum, and far below any curvature that matters.
@@ -141,9 +141,11 @@ def agree(
 
 def has_weights(head: Any, coef: HostArray, intercept: HostArray, rows: Any) -> bool:
     """Tell whether the head's outputs on ``rows`` are ``rows @ coef.T + intercept``."""
-    size = np.max(abs(rows) @ np.abs(coef.T) + np.abs(intercept))
+    size = np.max(times_weights(abs(rows), np.abs(coef)) + np.abs(intercept))
     tolerance = max(TOLERANCE, 16 * float(np.finfo(coef.dtype).eps))
-    return agree(outputs_of(head, rows), rows @ coef.T + intercept, size, tolerance)
+    return agree(
+        outputs_of(head, rows), times_weights(rows, coef) + intercept, size, tolerance
+    )
 
 
 def output_at_origin(head: Any, rows: Any) -> HostArray:
