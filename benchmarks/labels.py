@@ -11,6 +11,7 @@ from functools import partial
 import numpy as np
 from fashion import load_features
 from report import mean_and_spread, peak_bytes, print_header, print_row
+from rivals import changed
 from sklearn.base import clone
 from sklearn.frozen import FrozenEstimator
 from sklearn.linear_model import LogisticRegression
@@ -58,6 +59,7 @@ def measure(X, y, sizes, seed):
             100 * np.mean(was_right & (model.predict(test[0]) != test[1])),
             elapsed,
             peak / (train[0].nbytes + val[0].nbytes),
+            changed(model, head, test[0]),
             100 * was_right.mean(),
         )
 
@@ -69,6 +71,7 @@ if __name__ == "__main__":
         "validation",
         "test",
         "flips",
+        "unseen rows changed, %",
         "right, now wrong, %",
         "CPU seconds",
         "time / refit's",
@@ -98,6 +101,7 @@ if __name__ == "__main__":
                     name,
                     *gains,
                     f"{run[2].mean():.0f}",
+                    f"{run[6].mean():.1f}",
                     f"{run[3].mean():.2f}",
                     f"{run[4].mean():.2f}",
                     f"{run[4].sum() / runs[:, -1, 4].sum():.2f}",
