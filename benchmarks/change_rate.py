@@ -196,24 +196,20 @@ def features():
 
 
 def table_problem(table, segment, seed):
-    """Return a model of 1,000 rows, and 1,000 more of its kind or 500 of a segment."""
+    """Return a model of 1,000 rows, and rows of all kinds. It may lack a segment."""
     frame = data(table.package, table.item).drop(columns="rownames")
-    frame = frame.dropna(subset=table.target)
+    frame = frame.dropna(subset=table.target).sample(frac=1, random_state=seed)
     label, inside = (frame.eval(query).to_numpy() for query in TABLES[table])
-    X, y, inside = encode(frame, table.target)[0], label * 1, inside & segment
-    old, (holdout, _), rest = split(X[~inside], y[~inside], 1000, N_HOLDOUT, seed)
-    if segment:
-        (new, test, _), unseen = split(X[inside], y[inside], 500, 5000, seed), rest
-    else:
-        new, test, _ = split(*rest, 1000, 10_000, seed)
-        unseen = test
-    return clone(TREES).fit(*old), old, new, test, holdout, unseen[0][:10_000]
+    X, y, seen = encode(frame, table.target)[0], label * 1, ~(inside & segment)
+    old = X[:2000][seen[:2000]][:1000], y[:2000][seen[:2000]][:1000]
+    new, (holdout, _), test = split(X[2000:15_000], y[2000:15_000], 1000, N_HOLDOUT, seed)
+    return clone(TREES).fit(*old), old, new, test, holdout, test[0]
 
 
 def tables():
     """Points of accuracy for LightGBM, with labels kept."""
     for segment in (True, False):
-        print("\nA new segment" if segment else "\nMore rows of the same kind")
+        print("\nThe model never saw a segment" if segment else "\nIt saw all kinds")
         header()
         everything = []
         for table in TABLES:
