@@ -48,9 +48,9 @@ TABLES = {
 
 
 def promise():
-    """Draws from a known population, in which 100,000 rows give the true rate."""
+    """Draws from a known population, in which 40,000 rows give the true rate."""
     rng, limit = np.random.default_rng(0), 0.05
-    everyone, weights = rng.normal(size=(100_000, 4)), np.array([1.0, 0, 0, 0])
+    everyone, weights = rng.normal(size=(40_000, 4)), np.array([1.0, 0, 0, 0])
     linear, values = make_head(weights, classes=[0, 1]), make_head(weights)
     trees = LGBMClassifier(n_estimators=10, num_leaves=4, n_jobs=1, verbose=-1)
     trees = FrozenEstimator(trees.fit(everyone[:500], linear.predict(everyone[:500])))
@@ -202,7 +202,9 @@ def table_problem(table, segment, seed):
     label, inside = (frame.eval(query).to_numpy() for query in TABLES[table])
     X, y, seen = encode(frame, table.target)[0], label * 1, ~(inside & segment)
     old = X[:2000][seen[:2000]][:1000], y[:2000][seen[:2000]][:1000]
-    new, (holdout, _), test = split(X[2000:15_000], y[2000:15_000], 1000, N_HOLDOUT, seed)
+    new, (holdout, _), test = split(
+        X[2000:15_000], y[2000:15_000], 1000, N_HOLDOUT, seed
+    )
     return clone(TREES).fit(*old), old, new, test, holdout, test[0]
 
 

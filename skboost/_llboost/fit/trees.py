@@ -105,9 +105,8 @@ class TreesSolver(Solver):
         return self._finished(patch, fixes=self.job.fix is not None)
 
     def waypoints(self, patch: Patch) -> Iterator[Patch]:
-        """Yield ever more of the rounds, each time with the boxes that they need."""
-        steps = list(self._path(fixes=self.job.fix is not None))
-        return (self._with_step(patch, step) for step in steps[:-1] or steps)
+        """Yield the least step. Shrinking all rounds gains more than dropping some."""
+        yield self._with_step(patch, next(self._path(fixes=self.job.fix is not None)))
 
     def _boost(self, n_rounds: int) -> Iterator[HostArray]:
         """Learn from all the new rows, and yield their scores after each round."""

@@ -22,7 +22,7 @@ OUTER_PIPELINE = (
     "protect=rows), or transform those rows yourself, and wrap the outer steps in "
     "FrozenEstimator."
 )
-# Rows whose entries differ in size by more than this factor are on another scale.
+# Rows are on another scale if their entries' root mean square differs by this factor.
 SCALE_FACTOR = 20
 MIN_ROWS, MAX_ROWS = 10, 500  # that are compared
 
@@ -57,13 +57,14 @@ def check_named_alike(model: Any, protect: Any, X: Any, name: str) -> None:
 
 
 def warn_of_other_scale(old: HeadRows, new: HeadRows, name: str) -> None:
-    """Warn if the two sets' entries differ greatly in their root mean square."""
-    if new.matrix.shape[0] < MIN_ROWS:
+    """Warn if the new rows' entries are of a scaler's size, and the others' far off."""
+    if min(len(new.sample), len(old.sample)) < MIN_ROWS:
         return
     # Only all of a summary's rows together stand for the real ones.
     most = MAX_ROWS if getattr(old, "has_rows", True) else len(old.sample)
     old_size, new_size = _size(old, most), _size(new, MAX_ROWS)
-    if 0 < SCALE_FACTOR * min(old_size, new_size) < max(old_size, new_size):
+    near_one = 1 / 100 < new_size < SCALE_FACTOR
+    if near_one and not 1 / SCALE_FACTOR < old_size / new_size < SCALE_FACTOR:
         warn(
             f"{name} is on another scale than X: its entries are about {old_size:.2g} "
             f"in size, and those of X {new_size:.2g}. If it has missed a transformer, "

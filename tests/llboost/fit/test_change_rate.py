@@ -4,6 +4,7 @@ import dask.array as da
 import numpy as np
 import pandas as pd
 import pytest
+from lightgbm import LGBMClassifier
 from numpy.testing import assert_allclose, assert_array_equal
 from problems import booster_for, drifted_classes, mapped
 from scipy import sparse, stats
@@ -12,6 +13,7 @@ from sklearn.feature_extraction.text import CountVectorizer
 from sklearn.frozen import FrozenEstimator
 from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import make_pipeline
+from xgboost import XGBClassifier
 
 from skboost import FeatureSubspace, LLBoostClassifier, compare_models, make_head
 from skboost._change_rate import most_changes, rate_bound
@@ -50,10 +52,10 @@ def test_the_true_rate_seldom_exceeds_the_limit_and_comes_near_it(parameters):
 
 
 @pytest.mark.parametrize("limit", [None, 0.03])
-@pytest.mark.parametrize("kernel", [None, "laplacian"])
-def test_the_rate_is_that_of_the_returned_model(limit, kernel):
+@pytest.mark.parametrize("kind", [{}, {"kernel": "laplacian"}, {"trees": True}])
+def test_the_rate_is_that_of_the_returned_model(limit, kind):
     head, old, holdout, new = population(0)
-    plain = LLBoostClassifier(head, protect=old, kernel=kernel).fit(*new)
+    plain = LLBoostClassifier(head, protect=old, random_state=0, **kind).fit(*new)
     model = clone(plain).set_params(holdout=holdout, max_change_rate=limit).fit(*new)
     report = compare_models(head, model, holdout)
     assert (plain.change_rate_, plain.change_rate_bound_) == (None, None)
@@ -103,6 +105,22 @@ def test_fixes_hold_within_the_limit_or_are_a_conflict():
     with pytest.raises(ConflictError, match=r"least step .* allows 0\.") as caught:
         model.set_params(max_change_rate=0.002).fit(X, y, must_fix=near)
     assert_array_equal(caught.value.rows, np.flatnonzero(near))
+
+
+@pytest.mark.parametrize("library", [LGBMClassifier, XGBClassifier])
+def test_a_native_model_keeps_the_limit_beside_its_fixes(library):
+    head, old, holdout, (X, y) = population(0, 1000)
+    quiet = {"verbose": -1} if library is LGBMClassifier else {}
+    trees = library(n_estimators=10, n_jobs=1, **quiet)
+    trees.fit(holdout[600:], head.predict(holdout[600:]) * 1)
+    wrong = np.arange(60) == np.argmax(trees.predict(X) != y)
+    model = LLBoostClassifier(FrozenEstimator(trees), protect=old, random_state=0)
+    model.set_params(holdout=holdout[:600], max_change_rate=0.1)
+    native = model.fit(X, y * 1, must_fix=wrong).estimator_
+    assert type(native) is library
+    assert 0.06 < compare_models(trees, native, holdout[:600]).change_rate < 0.08
+    assert native.score(X[wrong], y[wrong]) == len(model.rules_) == 1
+    assert_array_equal(native.predict_proba(old), trees.predict_proba(old))
 
 
 def test_a_regressor_that_may_not_move_is_kept_and_told_of_max_drift():
