@@ -1,10 +1,11 @@
-"""Patch the last layer of a torch model, while protected data keeps its predictions."""
+"""Patch a torch model, while protected data keeps its predictions."""
 
 from collections.abc import Iterable
-from typing import Any, TypeVar
+from contextlib import ExitStack
+from typing import Any, TypeVar, cast
 
-import numpy as np
 from sklearn.base import clone, is_classifier
+from sklearn.utils import check_random_state
 
 try:
     import torch
@@ -16,21 +17,26 @@ except ImportError as error:
 
 from skboost._llboost.arrays.backend import HostArray
 from skboost._llboost.estimators import LLBoostClassifier, LLBoostRegressor
-from skboost._llboost.feature_subspace import FeatureSubspace
-from skboost._llboost.heads.torch.batches import as_batches, check_in_order
+from skboost._llboost.heads.linear.networks import (
+    check_is_plain_net,
+    copy_net,
+    is_skorch,
+)
+from skboost._llboost.heads.torch import unfreezing
+from skboost._llboost.heads.torch.batches import as_loader
 from skboost._llboost.heads.torch.copies import evaluating
+from skboost._llboost.heads.torch.deep import NoDeeperPatch, patch_deeper
+from skboost._llboost.heads.torch.inputs import read_request
 from skboost._llboost.heads.torch.reading import Reader
-from skboost._llboost.heads.torch.targets import read_targets
-from skboost._llboost.heads.torch.writing import Boosted
-from skboost._llboost.links.identity import Identity
-from skboost._llboost.links.sigmoid import Sigmoid
-from skboost._llboost.links.softmax import Softmax
-from skboost._llboost.validation import check_must_fix, check_parameters
-from skboost.exceptions import ConflictError
+from skboost._llboost.heads.torch.request import Request
+from skboost._llboost.heads.torch.shallow import patch_last_layer
+from skboost._llboost.validation import check_parameters
+from skboost._seeding import seeded
+from skboost._warnings import warn
 
 __all__ = ["boost_model", "extract_features"]
 
-Model = TypeVar("Model", bound=torch.nn.Module)
+Model = TypeVar("Model")
 Booster = LLBoostClassifier | LLBoostRegressor
 
 
@@ -69,7 +75,7 @@ def extract_features(
     ((3, 8), array([0, 1, 1]))
     """
     with evaluating(model):
-        rows = Reader(model, layer).gather(as_batches(data), "features")
+        rows = Reader(model, layer).gather(as_loader(data), "features")
     return rows.features, rows.labels
 
 
@@ -81,45 +87,62 @@ def boost_model(
     booster: Booster | None = None,
     layer: str | None = None,
     must_fix: Any = None,
+    unfreeze: str | Iterable[str] | None = None,
+    holdout: Any = None,
 ) -> tuple[Model, Booster]:
-    """Patch a model's last layer on new data, and keep its predictions on old data.
+    """Patch a model on new data, and keep its predictions on old data.
 
-    The last layer may give values, one class or several labels a sample, or a label
-    for each token. Tokens outside the "attention_mask" are left out, and a label of
-    -100 means that a token has none. Labels are shifted if the model's own loss shifts
-    them, as a causal language model's does. The copy is run on the protected data at
-    the end, and a warning says so if its own precision breaks the guarantee.
+    Only its last layer changes, unless ``unfreeze`` names more. That layer may give
+    values, one class or several labels a sample, or a label for each token. Tokens
+    outside the "attention_mask" are left out, and a label of -100 means that a token
+    has none. Labels are shifted if the model's own loss shifts them, as a causal
+    language model's does. The copy is run on the protected data at the end, and a
+    warning says so if its own precision breaks the guarantee.
 
     Parameters
     ----------
-    model : torch.nn.Module
+    model : torch.nn.Module or fitted skorch net
         It returns a tensor, or an object with ``logits``, and is never changed.
     train_data : DataLoader, Dataset or tuple (X, y)
         The samples to protect, as for :func:`extract_features`. They need no labels,
-        and are read twice, so switch random augmentation off.
+        and are read several times, so switch random augmentation off.
     val_data : DataLoader, Dataset or tuple (X, y)
         The new samples, with labels. Classes are indices of the outputs, or one-hot.
     booster : LLBoostClassifier or LLBoostRegressor, default=None
-        Carries settings such as ``max_drift``, ``margin`` and ``new_classes``, and has
-        no ``estimator``, ``protect`` or ``kernel``. None follows the config's
-        ``problem_type``, or else is a classifier for class indices and for rows of 0
-        and 1, and otherwise a regressor.
+        Carries settings such as ``max_drift``, ``max_change_rate`` and ``margin``. It
+        has no ``estimator``, ``protect``, ``holdout``, ``kernel`` or ``trees``. None
+        follows the config's ``problem_type``, or else is a classifier for class indices
+        and for rows of 0 and 1, and otherwise a regressor.
     layer : str, default=None
         As for :func:`extract_features`.
     must_fix : bool or array-like of bool, default=None
         True, or a mask over the samples of ``val_data``, which then must not shuffle.
         Those samples come out right, in every token that has a label.
+    unfreeze : str or list of str, default=None
+        Names from ``model.named_modules()`` of modules to train too; in a PEFT model,
+        their adapters. The last layer is then mended until protected samples keep
+        their labels, or for a regressor ``max_drift``. Outputs cannot be kept. The
+        booster's ``validation_fraction`` of the new samples is held out, and tells
+        when to stop. If this patch scores no better on them than the last layer's, or
+        cannot be mended, that one is returned with a warning. The booster's
+        ``random_state`` seeds the training, and None is a fixed seed.
+    holdout : DataLoader, Dataset or tuple (X, y), default=None
+        Samples like those that the model serves, which neither trained it nor are
+        protected. They need no labels. The copy is run on them for ``change_rate_``
+        and ``max_change_rate``. A text changes if any of its tokens does.
 
     Returns
     -------
-    boosted_model : torch.nn.Module
-        A copy of ``model`` in which only the last layer differs. With added classes
-        that layer has grown, and so have the labels of a Hugging Face config.
+    boosted_model : torch.nn.Module or skorch net
+        A copy of ``model`` in which only the last layer differs, and any unfrozen
+        modules. With added classes that layer has grown, and so have the labels of a
+        Hugging Face config.
     fitted_booster : LLBoostClassifier or LLBoostRegressor
-        A fitted clone of ``booster``, which takes extracted features. Its
-        ``status_`` says whether the layer changed, and its ``train_drift_`` and
-        ``n_flips_`` come from running ``boosted_model``. It holds no data, and so has
-        no ``partial_fit``.
+        A fitted clone of ``booster``, which takes the features of ``boosted_model``.
+        Its ``status_`` says whether the model changed, and ``unfrozen_`` lists the
+        names of ``unfreeze`` that did. ``train_drift_``, ``n_flips_`` and
+        ``change_rate_`` come from running ``boosted_model``. It holds no data, and so
+        has no ``partial_fit``.
 
     Raises
     ------
@@ -140,63 +163,59 @@ def boost_model(
     >>> booster.status_, booster.preserve_
     ('boosted', 'outputs')
     """
-    _check_booster(booster)
-    old_batches, new_batches = as_batches(train_data), as_batches(val_data)
-    reader, config = Reader(model, layer), getattr(model, "config", None)
-    with evaluating(model):
-        new = reader.gather(new_batches, "new")
-        if new.labels is None:
-            raise ValueError("val_data needs labels: last in a tuple, or as 'labels'.")
-        classify = None if booster is None else is_classifier(booster)
-        kind, y = read_targets(
-            new.labels,
-            reader.last.layer.out_features,
-            reader.last.link,
-            config,
-            classify,
+    _check_booster(booster, holdout)
+    module: Any = model
+    if is_skorch(model):
+        module, booster = _open_net(model, booster)
+    names = () if unfreeze is None else unfreezing.check_names(module, unfreeze)
+    with ExitStack() as stack:
+        if names:
+            seed = _seed_of(booster)
+            stack.enter_context(seeded(seed, next(module.parameters()).device))
+            stack.enter_context(torch.inference_mode(False))
+        stack.enter_context(evaluating(module))
+        data = train_data, val_data, holdout
+        request = read_request(
+            Reader(module, layer), *data, booster, must_fix, bool(names)
         )
-        if booster is None:
-            booster = LLBoostRegressor() if kind == "values" else LLBoostClassifier()
-        fixed = _check_mask(must_fix, new.n_samples, val_data)
-        protect, owners = _protected(reader, old_batches, booster)
+        copy, fitted = (
+            _patch(request, names, seed) if names else patch_last_layer(request)
+        )
+    for own, original in zip(copy.model.modules(), module.modules(), strict=True):
+        own.training = original.training
+    unfreezing.warn_if_not_saved(copy.model, copy.last.name)
+    if module is model:
+        return cast("Model", copy.model), fitted
+    net = copy_net(model)
+    net.module_.load_state_dict(copy.model.state_dict())
+    return net, fitted
 
-    fitted = clone(booster).set_params(
-        estimator=reader.last.head(kind), protect=protect
-    )
+
+def _patch(request: Request, names: tuple[str, ...], seed: int) -> tuple[Reader, Any]:
     try:
-        fitted.fit(
-            new.features,
-            y,
-            # The tokens of one text are held out together.
-            groups=new.samples if reader.last.layout == "tokens" else None,
-            must_fix=None if fixed is None else fixed[new.samples],
-        )
-    except ConflictError as error:  # it names rows, which may be tokens
-        error.rows = np.unique(new.samples[error.rows])
-        error.protected_rows = np.unique(owners[error.protected_rows])
-        raise
-    fitted.protect = fitted._rounds = None
-
-    several = kind == "classes" and len(fitted.perturbation_) > 1
-    link = Identity() if kind == "values" else Softmax() if several else Sigmoid()
-    boosted = Boosted(reader, fitted, link)
-    with evaluating(model, boosted.model):
-        boosted.check_protected(old_batches)
-        if fixed is not None:
-            rows = boosted.reader.gather(new_batches, "new")
-            assert rows.labels is not None
-            y = read_targets(
-                rows.labels,
-                reader.last.layer.out_features,
-                reader.last.link,
-                config,
-                classify,
-            )[1]
-            boosted.check_fixed(rows, y, fixed)
-    return boosted.model, fitted
+        return patch_deeper(request, names, seed)
+    except NoDeeperPatch as error:
+        reason = str(error)
+    patched = patch_last_layer(request)
+    warn(f"Only the last layer was patched, despite unfreeze: {reason}.")
+    return patched
 
 
-def _check_booster(booster: Any) -> None:
+def _seed_of(booster: Booster | None) -> int:
+    state = None if booster is None else clone(booster).random_state
+    return int(check_random_state(state or 0).randint(2**31 - 1))
+
+
+def _open_net(net: Any, booster: Booster | None) -> tuple[torch.nn.Module, Booster]:
+    net.check_is_fitted()
+    check_is_plain_net(net)
+    if getattr(booster, "new_classes", "error") != "error":
+        raise ValueError("A skorch net cannot gain classes. Patch its module_ instead.")
+    default = LLBoostClassifier if is_classifier(net) else LLBoostRegressor
+    return net.module_, default() if booster is None else booster
+
+
+def _check_booster(booster: Any, holdout: Any) -> None:
     if booster is None:
         return
     if not isinstance(booster, Booster) or not (
@@ -206,30 +225,14 @@ def _check_booster(booster: Any) -> None:
             "booster must be an LLBoostClassifier or LLBoostRegressor without "
             "estimator or protect: those come from model and train_data."
         )
-    if booster.kernel is not None:
+    if booster.holdout is not None or (holdout is None and booster.max_change_rate):
         raise ValueError(
-            "A kernel's correction does not fit in a layer. Leave kernel out, or fit "
-            "the booster itself on the rows of extract_features."
+            "Give the samples to count changes on, which max_change_rate needs, to "
+            "boost_model(holdout=...) and not to the booster."
+        )
+    if booster.kernel is not None or booster.trees not in ("auto", False):
+        raise ValueError(
+            "A kernel's correction does not fit in a layer, nor do added trees. Use "
+            "unfreeze, or fit the booster itself on the rows of extract_features."
         )
     check_parameters(booster.get_params(deep=False))
-
-
-def _check_mask(must_fix: Any, n_samples: int, data: Any) -> HostArray | None:
-    mask = check_must_fix(must_fix, n_samples)
-    if mask is not None and mask.any() and not mask.all():
-        check_in_order(data, "must_fix marks", "val_data")
-    return mask
-
-
-def _protected(
-    reader: Reader, batches: Iterable[Any], booster: Booster
-) -> tuple[HostArray | FeatureSubspace, HostArray]:
-    """Return the protected features, and the sample of each; or only their summary."""
-    # Labels, KL and max_drift need the rows; a span or squared drift does not.
-    exact = (getattr(booster, "preserve", None), booster.rank) == ("outputs", None)
-    if booster.max_drift is not None or (is_classifier(booster) and not exact):
-        return reader.store(batches, "protected")
-    each = (reader.read(b, "protected") for b in reader.batches(batches, "protected"))
-    features = (rows.features for rows in each)
-    summary = FeatureSubspace.from_batches(features, device=booster.device)
-    return summary, np.zeros(0, dtype=int)

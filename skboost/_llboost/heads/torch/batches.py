@@ -1,7 +1,7 @@
 """The ways that torch users hold data, as calls of a model and their labels."""
 
 import inspect
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -40,7 +40,12 @@ class Batch:
         model = model.module if isinstance(model, PARALLEL) else model
         floats = (p for p in model.parameters() if p.is_floating_point())
         like = next(floats, torch.empty(0))
-        return model(*_placed(self.args, like), **_placed(self.kwargs, like))
+
+        def place(value: Tensor) -> Tensor:
+            dtype = like.dtype if value.is_floating_point() else value.dtype
+            return value.detach().to(like.device, dtype, copy=True)
+
+        return model(*map_tensors(place, self.args), **map_tensors(place, self.kwargs))
 
 
 class Unpacker:
@@ -115,10 +120,15 @@ def unpacked(data: Iterable[Any], unpack: Unpacker, purpose: str) -> Iterator[Ba
         raise ValueError(f"The {purpose} data is empty.")
 
 
+def shuffles(data: Any) -> bool:
+    """Tell whether ``data`` is a loader that draws its samples at random."""
+    sampler = getattr(getattr(data, "batch_sampler", None), "sampler", None)
+    return isinstance(sampler, SHUFFLING)
+
+
 def check_in_order(data: Any, what: str, name: str) -> None:
     """Refuse a loader that shuffles, where ``what`` goes by the samples' positions."""
-    sampler = getattr(getattr(data, "batch_sampler", None), "sampler", None)
-    if isinstance(sampler, SHUFFLING):
+    if shuffles(data):
         raise ValueError(
             f"{what} samples by their place, but {name} shuffles them. Give the "
             "Dataset, or a loader with shuffle=False."
@@ -164,47 +174,59 @@ def _for_decoder(batch: Batch) -> Batch:
     return replace(batch, kwargs=kwargs, attention_mask=labels != NO_LABEL)
 
 
-def as_batches(data: Any) -> Iterable[Any]:
-    """Return a loader as it is, and a Dataset or an ``(X, y)`` pair in batches."""
+def as_loader(data: Any) -> DataLoader[Any]:
+    """Return a loader as it is, and one for a Dataset or an ``(X, y)`` pair."""
     if isinstance(data, DataLoader):
         if data.drop_last:
             warn("The loader has drop_last=True, so its last rows are left out.")
         return data
+    # A loader draws a seed on the default device, from a generator of that device.
+    generator = torch.Generator(torch.get_default_device())
     if isinstance(data, Dataset):
-        # A loader draws a seed on the default device, from a generator of that device.
-        generator = torch.Generator(torch.get_default_device())
         return DataLoader(data, BATCH_SIZE, generator=generator)
     if isinstance(data, tuple) and len(data) == 2:
-        return list(_slices(*data))
+        return DataLoader(
+            _Arrays(*data), BATCH_SIZE, collate_fn=tuple, generator=generator
+        )
     raise ValueError(
         "Data must be a DataLoader, a Dataset or a tuple (X, y), got "
         f"{type(data).__name__}."
     )
 
 
-def _placed(value: Any, like: Tensor) -> Any:
+def map_tensors(function: Callable[[Tensor], Tensor], value: Any) -> Any:
+    """Apply a function to the tensors in a batch or a sample."""
     if isinstance(value, Tensor):
-        dtype = like.dtype if value.is_floating_point() else value.dtype
-        return value.to(like.device, dtype, copy=True)
+        return function(value)
     if isinstance(value, Mapping):
-        return {key: _placed(item, like) for key, item in value.items()}
+        return {key: map_tensors(function, item) for key, item in value.items()}
     if type(value) in (list, tuple):
-        return type(value)(_placed(item, like) for item in value)
+        return type(value)(map_tensors(function, item) for item in value)
     return value
 
 
-def _slices(X: Any, y: Any) -> Iterator[tuple[Any, ...]]:
-    named = dict(X) if isinstance(X, Mapping) else {"": X}
-    tensors = {key: _as_tensor(value) for key, value in named.items()}
-    y = y if y is None or isinstance(y, Tensor) else np.asarray(y)
-    lengths = {len(part) for part in (*tensors.values(), y) if part is not None}
-    if len(lengths) > 1:
-        raise ValueError(f"X and y have inconsistent numbers of samples: {lengths}.")
-    for start in range(0, lengths.pop(), BATCH_SIZE):
-        rows = slice(start, start + BATCH_SIZE)
-        inputs = {key: tensor[rows] for key, tensor in tensors.items()}
+class _Arrays(Dataset[Any]):
+    """An ``(X, y)`` pair, which gives whole batches."""
+
+    def __init__(self, X: Any, y: Any) -> None:
+        named = dict(X) if isinstance(X, Mapping) else {"": X}
+        self.inputs = {key: _as_tensor(value) for key, value in named.items()}
+        self.y = y if y is None or isinstance(y, Tensor) else np.asarray(y)
+        parts = (*self.inputs.values(), self.y)
+        lengths = {len(part) for part in parts if part is not None}
+        if len(lengths) > 1:
+            raise ValueError(
+                f"X and y have inconsistent numbers of samples: {lengths}."
+            )
+        self.length = lengths.pop()
+
+    def __len__(self) -> int:
+        return self.length
+
+    def __getitems__(self, rows: list[int]) -> tuple[Any, ...]:
+        inputs = {key: tensor[rows] for key, tensor in self.inputs.items()}
         first = inputs.get("", inputs)
-        yield (first,) if y is None else (first, y[rows])
+        return (first,) if self.y is None else (first, self.y[rows])
 
 
 def _as_tensor(values: Any) -> Tensor:

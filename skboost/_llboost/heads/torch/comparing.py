@@ -13,7 +13,7 @@ from skboost._llboost.arrays.backend import HostArray, to_host
 from skboost._llboost.heads.torch.batches import (
     Batch,
     Unpacker,
-    as_batches,
+    as_loader,
     check_in_order,
     unpacked,
 )
@@ -82,7 +82,7 @@ def run_both(
     tokens, link, n_samples = Tokens(before), None, 0
     parts: list[tuple[Any, ...]] = []
     with evaluating(before, after):
-        for batch in unpacked(as_batches(X), Unpacker(before), "compared"):
+        for batch in unpacked(as_loader(X), Unpacker(before), "compared"):
             if not parts:
                 link = _link_of(before, after, batch)
             old, new = (to_host(scores_in(batch.run(m))) for m in (before, after))

@@ -11,7 +11,7 @@ import torch
 from sklearn.frozen import FrozenEstimator
 from torch import Tensor, nn
 
-from skboost._llboost.arrays.backend import HostArray, to_host
+from skboost._llboost.arrays.backend import HostArray, block_slices, to_host
 from skboost._llboost.heads.linear.models import make_head, multilabel_head
 
 _LINKS: dict[str | None, Callable[[Tensor], Tensor]] = {
@@ -37,6 +37,11 @@ class LastLayer:
 
     def record(self, run: Callable[[], Any]) -> tuple[HostArray, HostArray]:
         """Call the model through ``run``, and return this layer's inputs and scores."""
+        inputs, scores = self.tensors(run)
+        return to_host(inputs), to_host(scores)
+
+    def tensors(self, run: Callable[[], Any]) -> tuple[Tensor, Tensor]:
+        """Return the same on the model's device, with any graph."""
         with _recording({self.name: self.layer}) as calls:
             output = run()
         if not calls:
@@ -51,7 +56,20 @@ class LastLayer:
             inputs, scores = inputs[picked], scores[picked]
         if self.layout != "tokens":
             inputs, scores = inputs.flatten(1), scores.flatten(1)
-        return to_host(inputs), to_host(scores)
+        return inputs, scores
+
+    def weights(self) -> HostArray:
+        """Return the weights in float64, with any bias as their last column."""
+        columns = [
+            to_host(w) for w in (self.layer.weight, self.layer.bias) if w is not None
+        ]
+        return np.column_stack(columns).astype(float)
+
+    def scores(self, features: HostArray) -> HostArray:
+        """Return the layer's own scores of these rows: (n_outputs, n_rows)."""
+        blocks = block_slices(max(1, len(features)), max(self.layer.weight.shape))
+        rows = (torch.tensor(features[block]).to(self.layer.weight) for block in blocks)
+        return np.vstack([to_host(self.layer(each)) for each in rows]).T
 
     def head(self, kind: str) -> Any:
         """Return the layer as a frozen head for "values", "classes" or "labels"."""

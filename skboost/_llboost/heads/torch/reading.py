@@ -7,7 +7,7 @@ from tempfile import SpooledTemporaryFile
 from typing import Any
 
 import numpy as np
-from torch import nn
+from torch import Tensor, nn
 
 from skboost._llboost.arrays.backend import HostArray, cpu_backend, to_host
 from skboost._llboost.heads.torch.batches import Batch, Unpacker, unpacked
@@ -33,10 +33,17 @@ class LayerRows:
     n_samples: int
 
 
+def last_rows(samples: HostArray) -> HostArray:
+    """Return each sample's last row, which in any model has seen all of it."""
+    return np.flatnonzero(np.diff(samples, append=-1))
+
+
 class Reader:
     """Runs a model on batches; the first batch shows which layer is last."""
 
     last: LastLayer
+    #: The size of the largest score so far.
+    largest = 0.0
 
     def __init__(self, model: nn.Module, layer: str | None) -> None:
         check_is_plain(model)
@@ -47,22 +54,29 @@ class Reader:
         """Yield each batch as a call of the model."""
         return unpacked(data, self.unpack, purpose)
 
-    def read(self, batch: Batch, purpose: str, *, labelled: bool = False) -> LayerRows:
-        """Return a batch's rows; ``labelled`` drops tokens that have no label."""
+    def run(
+        self, batch: Batch, *, labelled: bool = False
+    ) -> tuple[Tensor, Tensor, HostArray | None, HostArray, int]:
+        """Return the fields of a batch's ``LayerRows``, the first two as tensors."""
         run = partial(batch.run, self.model)
         if not hasattr(self, "last"):
             self.last = find_last_layer(self.model, run, self.name)
-        features, scores = self.last.record(run)
+        features, scores = self.last.tensors(run)
         wanted = labelled and batch.labels is not None
         labels = np.asarray(to_host(batch.labels)) if wanted else None
         n_samples = len(features)
-        samples = np.arange(n_samples)
-        if self.last.layout == "tokens":
-            real, labels = self.tokens.select(batch, scores.shape, labels)
-            features, scores, samples = features[real], scores[real], real.nonzero()[0]
-        if not np.isfinite(features).all():
+        if self.last.layout != "tokens":
+            return features, scores, labels, np.arange(n_samples), n_samples
+        real, labels = self.tokens.select(batch, scores.shape, labels)
+        return features[real], scores[real], labels, real.nonzero()[0], n_samples
+
+    def read(self, batch: Batch, purpose: str, *, labelled: bool = False) -> LayerRows:
+        """Return a batch's rows; ``labelled`` drops tokens that have no label."""
+        rows = LayerRows(*map(to_host, self.run(batch, labelled=labelled)))
+        if not np.isfinite(rows.features).all():
             raise ValueError(f"The {purpose} data gives NaN or infinite features.")
-        return LayerRows(features, scores, labels, samples, n_samples)
+        self.largest = max(self.largest, float(np.abs(rows.scores).max(initial=0)))
+        return rows
 
     def gather(self, data: Iterable[Any], purpose: str) -> LayerRows:
         """Read all batches, and join their rows."""

@@ -8,7 +8,7 @@ from numpy.testing import assert_array_equal
 from torch import nn
 from torch.utils.data import TensorDataset
 
-from skboost._llboost.heads.torch.batches import as_batches
+from skboost._llboost.heads.torch.batches import as_loader
 from skboost.nn import boost_model, extract_features
 
 COUNTING = 2 + (torch.arange(30)[:, None] + torch.arange(5)) % 7
@@ -91,4 +91,4 @@ def test_what_the_model_cannot_tell_is_said():
 def test_a_loaders_generator_is_on_the_default_device(monkeypatch):
     monkeypatch.setattr(torch, "get_default_device", lambda: torch.device("cuda:1"))
     monkeypatch.setattr(torch, "Generator", lambda device="cpu": str(device))
-    assert as_batches(TensorDataset(COUNTING)).generator == "cuda:1"
+    assert as_loader(TensorDataset(COUNTING)).generator == "cuda:1"

@@ -274,6 +274,7 @@ def in_int8(model):
     return model
 
 
+@pytest.mark.filterwarnings("ignore:The fixes take a step")
 def test_a_margin_lets_fixes_survive_int8():
     model, y = mlp(width=256), Y[200:]
     wrong = model(X[200:]).argmax(dim=1) != y

@@ -1,0 +1,89 @@
+"""What the copy really does, as the booster's attributes, a warning or an error."""
+
+from typing import Any
+
+import numpy as np
+
+from skboost._change_rate import most_changes, rate_bound
+from skboost._llboost.arrays.backend import HostArray
+from skboost._llboost.constraints.drift import MaxDrift
+from skboost._llboost.constraints.findings import Findings
+from skboost._llboost.constraints.fixed import FixLabels, FixValues
+from skboost._llboost.constraints.labels import KeepLabels
+from skboost._llboost.constraints.outputs import KeepOutputs
+from skboost._llboost.heads.torch.checking import count_changes
+from skboost._llboost.heads.torch.reading import LayerRows, Reader
+from skboost._llboost.heads.torch.request import Request
+from skboost._warnings import warn
+from skboost.exceptions import ConflictError, HeadKeptWarning
+
+
+def origin_of(fitted: Any) -> HostArray:
+    """Return the weights that a booster's step starts from, with any added classes."""
+    step = fitted.perturbation_
+    weights = np.column_stack([fitted.coef_, fitted.intercept_ + np.zeros(len(step))])
+    return np.asarray(weights[:, : step.shape[1]] - step)
+
+
+def describe(request: Request, fitted: Any, copy: Reader, new: LayerRows) -> None:
+    """Make the booster's head the copy's last layer; ``new`` has the copy's rows."""
+    origin = origin_of(fitted)
+    head, fair = copy.last.head(request.kind), ~request.fixed[new.samples]
+    rows = fair if fair.any() else ~fair
+    weights, width = copy.last.weights(), copy.last.layer.in_features
+    fitted.estimator_, fitted.perturbation_ = head.estimator, weights - origin
+    fitted.coef_, fitted.intercept_ = weights[:, :width], weights[:, width:].sum(axis=1)
+    fitted.gamma_ = float(np.linalg.norm(fitted.perturbation_))
+    fitted.best_score_ = request.score(head, new.features[rows], request.y[rows])
+    old = request.original.last.head(request.kind), request.new.features[rows]
+    fitted.baseline_score_ = request.score(*old, request.y[rows])
+    if fitted.status_ == "change_rate":
+        warn(
+            "The model is unchanged: even the shortest step changes too many samples "
+            "of holdout. Raise max_change_rate, or give a larger holdout.",
+            HeadKeptWarning,
+        )
+
+
+def report(
+    request: Request,
+    fitted: Any,
+    copy: Reader,
+    findings: Findings,
+    counts: tuple[int, int] | None = None,
+) -> None:
+    """Record the findings and the change rate, and say which promise they break."""
+    broken, limit = findings.broken, request.booster.max_change_rate
+    moves = f"moves a protected output by {findings.drift:.3g}"
+
+    def blame(fault: str) -> str:
+        return (
+            f"Rounding the boosted layer to {copy.last.layer.weight.dtype} {fault}. "
+            "For the guarantee, run the model in a higher precision, and let the data "
+            "give the same samples each time, with no random augmentation."
+        )
+
+    if MaxDrift in broken:
+        raise ValueError(blame(moves))
+    if (unfixed := broken.get(FixLabels, broken.get(FixValues))) is not None:
+        fault = f"leaves {len(unfixed)} sample(s) of must_fix wrong"
+        raise ConflictError(f"{blame(fault)} Or raise the margin.", unfixed)
+    if request.holdout is not None:
+        n_changed, n_samples = counts or count_changes(request, copy)
+        if limit is not None and n_changed > most_changes(n_samples, limit):
+            raise ValueError(blame("changes too many samples of holdout"))
+        fitted.change_rate_ = n_changed / n_samples
+        fitted.change_rate_bound_ = limit or rate_bound(n_changed, n_samples)
+
+    faults = [moves] * (KeepOutputs in broken)
+    fitted.train_drift_ = findings.drift
+    if request.kind != "values":
+        fitted.n_flips_ = findings.n_flips
+        if findings.n_flips and (faults or KeepLabels in broken):
+            faults.append(f"flips {findings.n_flips} protected label(s)")
+        elif KeepLabels in broken:
+            faults.append(
+                f"narrows the lead of {len(broken[KeepLabels])} protected label(s)"
+            )
+    if faults:
+        warn(blame(" and ".join(faults)))

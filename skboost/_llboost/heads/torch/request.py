@@ -1,0 +1,152 @@
+"""One call of ``boost_model``: the data, and what the original model makes of it."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from sklearn.base import clone
+from sklearn.metrics import get_scorer
+
+from skboost._llboost.arrays.backend import (
+    HostArray,
+    cpu_backend,
+)
+from skboost._llboost.constraints.base import Constraint
+from skboost._llboost.constraints.drift import MaxDrift
+from skboost._llboost.constraints.fixed import FIXED_MARGIN, FixLabels, FixValues
+from skboost._llboost.constraints.labels import KEPT_MARGIN, KeepLabels
+from skboost._llboost.constraints.outputs import KeepOutputs
+from skboost._llboost.data.targets import Classification, Regression
+from skboost._llboost.heads.torch.reading import LayerRows, Reader
+from skboost._llboost.heads.torch.targets import Kind
+from skboost._llboost.links.base import DecisionLink, Link
+from skboost._llboost.links.identity import Identity
+from skboost._llboost.links.sigmoid import Sigmoid
+from skboost._llboost.links.softmax import Softmax
+from skboost.exceptions import ConflictError
+
+
+@dataclass(frozen=True)
+class Stored:
+    """Data, the original's features of it or their summary, and each row's sample."""
+
+    data: Iterable[Any]
+    features: Any
+    owners: HostArray
+
+
+@dataclass(frozen=True)
+class Request:
+    """What was asked for.
+
+    ``booster`` is unfitted. ``new`` has the rows of ``new_data``, with the targets
+    ``y``, and ``fixed`` marks its samples that have to come out right.
+    """
+
+    original: Reader
+    booster: Any
+    kind: Kind
+    new_data: Iterable[Any]
+    new: LayerRows
+    y: HostArray
+    fixed: HostArray
+    protected: Stored
+    holdout: Stored | None
+
+    @cached_property
+    def tolerance(self) -> float:
+        """The change that does not count as one: that of sums in float32, and more."""
+        targets = np.abs(self.y).max() if self.kind == "values" else 0.0
+        return float(1e-4 * max(self.original.largest, targets))
+
+    @cached_property
+    def rounding(self) -> float:
+        """What the model's own precision, or another batch, may move a score by."""
+        eps = torch.finfo(self.original.last.layer.weight.dtype).eps
+        return max(eps, 1e-5) * self.original.largest
+
+    def link(self, n_outputs: int) -> Link:
+        """Return the link of a last layer with that many outputs."""
+        if self.kind == "values":
+            return Identity()
+        return Softmax() if self.kind == "classes" and n_outputs > 1 else Sigmoid()
+
+    def targets(self, y: HostArray, n_outputs: int) -> HostArray:
+        """Lay targets out as the link takes them."""
+        encoded = y.astype(int) if self.kind == "classes" else y.reshape(len(y), -1)
+        return self.link(n_outputs).targets(encoded, n_outputs)
+
+    def margin_or(self, default: float) -> float:
+        """Return the booster's margin, or else ``default``."""
+        margin = getattr(self.booster, "margin", "auto")
+        return default if isinstance(margin, str) else float(margin)
+
+    def promises(self, *, outputs: bool, labels: bool) -> tuple[Constraint, ...]:
+        """List what the protected rows are promised, if they keep these."""
+        link = self.link(self.original.last.layer.out_features)
+        promises: list[Constraint] = [KeepOutputs(self.tolerance)] * outputs
+        if labels and isinstance(link, DecisionLink):
+            margin = self.margin_or(KEPT_MARGIN) * (self.booster.solver == "convex")
+            promises.append(
+                KeepLabels(link, margin, max(self.tolerance, self.rounding))
+            )
+        if self.booster.max_drift:
+            promises.append(MaxDrift(self.booster.max_drift, self.rounding))
+        return tuple(promises)
+
+    @property
+    def may_keep_labels(self) -> bool:
+        """Whether labels are kept where outputs cannot be."""
+        return getattr(self.booster, "preserve", "outputs") != "outputs"
+
+    @cached_property
+    def deep_promises(self) -> tuple[Constraint, ...]:
+        """The promises that hold where the features change too."""
+        return self.promises(outputs=False, labels=self.may_keep_labels)
+
+    def score(self, head: Any, features: HostArray, y: HostArray) -> float:
+        """Return the booster's score of a head."""
+        task = Regression if self.kind == "values" else Classification
+        scorer = get_scorer(self.booster.scoring or task.scoring)
+        return float(scorer(head, features, y))
+
+    def fix(
+        self, scores: HostArray, y: HostArray, slack: float
+    ) -> FixLabels | FixValues:
+        """Return the promise that rows with these scores come out right."""
+        link, targets = self.link(len(scores)), self.targets(y, len(scores))
+        if not isinstance(link, DecisionLink):
+            return FixValues(targets - scores, targets, self.tolerance, cpu_backend(0))
+        margins = np.full(len(y), max(self.margin_or(FIXED_MARGIN) - slack, 0))
+        return FixLabels(link, scores, targets, margins, self.rounding, cpu_backend(0))
+
+    def fit(
+        self, rows: HostArray | None = None, *, fixes: bool = True, **settings: Any
+    ) -> Any:
+        """Fit a clone of the booster to some new rows, with these settings for once."""
+        new, last = self.new, self.original.last
+        take = slice(None) if rows is None else rows
+        given = {"estimator": last.head(self.kind), "protect": self.protected.features}
+        fitted = clone(self.booster).set_params(**given | settings)
+        samples = new.samples[take]
+        try:
+            fitted.fit(
+                new.features[take],
+                self.y[take],
+                # The tokens of one text are held out together.
+                groups=samples if last.layout == "tokens" else None,
+                must_fix=self.fixed[samples] if fixes and self.fixed.any() else None,
+            )
+        except ConflictError as error:  # it names rows, which may be tokens
+            error.rows = np.unique(samples[error.rows])
+            error.protected_rows = np.unique(
+                self.protected.owners[error.protected_rows]
+            )
+            error.add_note("In boost_model, unfreeze stands in for trees or a kernel.")
+            raise
+        fitted._rounds = None  # it keeps no data
+        own = {name: getattr(self.booster, name) for name in ("protect", *settings)}
+        return fitted.set_params(**own)

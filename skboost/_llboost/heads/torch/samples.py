@@ -1,0 +1,91 @@
+"""Data whose samples can be read in any order, as training needs them."""
+
+import pickle
+from collections.abc import Iterable, Iterator
+from itertools import chain, tee
+from tempfile import TemporaryFile
+from typing import Any
+from weakref import finalize
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader, Dataset, IterableDataset
+
+from skboost._llboost.arrays.backend import HostArray
+from skboost._llboost.heads.torch.batches import as_loader, map_tensors, shuffles
+
+
+class Samples:
+    """The samples that a loader yields, numbered. It iterates over them in order.
+
+    Only the batches in use are in memory, and none is larger than the loader's.
+    """
+
+    def __init__(self, data: Any) -> None:
+        self._loader = loader = as_loader(data)
+        if loader.batch_sampler is None:
+            raise ValueError(
+                "unfreeze draws its own batches, so it needs single samples. Give the "
+                "loader a batch_size, and a dataset that yields a sample at a time."
+            )
+        self._dataset: Any = loader.dataset
+        if isinstance(loader.dataset, IterableDataset):
+            self._dataset = _Spooled(loader.dataset)
+            self._size = loader.batch_size or 1
+            self._keys = np.arange(len(self._dataset))
+        else:
+            batches = list(loader.batch_sampler)
+            self._size = max(map(len, batches), default=1)
+            keys = np.array(list(chain(*batches)))
+            self._keys = np.sort(keys) if shuffles(loader) else keys
+        self.n_samples = len(self._keys)
+
+    def __len__(self) -> int:
+        return -(-self.n_samples // self._size)
+
+    def __iter__(self) -> Iterator[Any]:
+        return self.read(np.arange(self.n_samples))
+
+    def read(self, samples: HostArray) -> Iterator[Any]:
+        """Yield these samples in batches."""
+        return self._load(self._cut(samples))
+
+    def draw(self, picks: Iterable[HostArray]) -> Iterator[list[tuple[HostArray, Any]]]:
+        """Yield for each pick its batches, each with the numbers of its samples."""
+        picks, ahead = tee(picks)  # the loader's workers read ahead
+        batches = self._load(part for pick in ahead for part in self._cut(pick))
+        for pick in picks:
+            yield [(part, next(batches)) for part in self._cut(pick)]
+
+    def _cut(self, samples: HostArray) -> list[HostArray]:
+        return [samples[i : i + self._size] for i in range(0, len(samples), self._size)]
+
+    def _load(self, parts: Iterable[HostArray]) -> Iterator[Any]:
+        own, spooled = self._loader, isinstance(self._dataset, _Spooled)
+        loader = DataLoader(
+            self._dataset,
+            batch_sampler=(self._keys[part].tolist() for part in parts),
+            collate_fn=own.collate_fn,
+            num_workers=0 if spooled else own.num_workers,
+            worker_init_fn=own.worker_init_fn,
+        )
+        return iter(loader)
+
+
+class _Spooled(Dataset[Any]):
+    """A stream's samples, in a temporary file that only this process writes."""
+
+    def __init__(self, stream: Iterable[Any]) -> None:
+        self._file, self._starts = TemporaryFile(), []  # noqa: SIM115
+        finalize(self, self._file.close)
+        for sample in stream:
+            self._starts.append(self._file.tell())
+            # A view would take the whole of its tensor with it.
+            pickle.dump(map_tensors(torch.clone, sample), self._file)
+
+    def __len__(self) -> int:
+        return len(self._starts)
+
+    def __getitem__(self, index: int) -> Any:
+        self._file.seek(self._starts[index])
+        return pickle.load(self._file)
