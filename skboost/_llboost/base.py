@@ -1,29 +1,24 @@
 """What the regressor and the classifier share: reading the arguments of ``fit``."""
 
 import copy
-from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, ClassVar, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
-from scipy import sparse
 from sklearn.base import BaseEstimator, MetaEstimatorMixin
 from sklearn.metrics import check_scoring
 from sklearn.pipeline import Pipeline
-from sklearn.utils import Tags, check_array, check_random_state, get_tags
+from sklearn.utils import Tags, check_random_state, get_tags
 from sklearn.utils.metaestimators import available_if
-from sklearn.utils.validation import check_is_fitted, validate_data
+from sklearn.utils.validation import check_is_fitted
 
-from skboost._change_rate import most_changes
 from skboost._llboost import validation
 from skboost._llboost.arrays.backend import HostArray, to_host
 from skboost._llboost.arrays.devices import gpu_holding
-from skboost._llboost.arrays.rows import FEATURE_FORMAT, is_mapped
-from skboost._llboost.arrays.stored import is_unread, rows_to_sample, with_known_length
+from skboost._llboost.arrays.stored import is_unread
 from skboost._llboost.data import rounds
-from skboost._llboost.data.holdout import check_unseen
-from skboost._llboost.data.samples import Sample, count_rows
+from skboost._llboost.data.samples import Sample
 from skboost._llboost.data.settings import Settings
 from skboost._llboost.data.split import split
 from skboost._llboost.data.targets import Task
@@ -31,18 +26,11 @@ from skboost._llboost.feature_subspace import FeatureSubspace
 from skboost._llboost.fit.attributes import fit_attributes
 from skboost._llboost.fit.dispatch import Method
 from skboost._llboost.heads import columns, wrappers
-from skboost._llboost.heads.linear.networks import as_net_input, is_network, is_skorch
+from skboost._llboost.heads.linear.networks import as_net_input
 from skboost._llboost.heads.trees.boosters import check_wrapped
-from skboost._llboost.subspace.sources import is_table
+from skboost._llboost.inputs import Inputs
 from skboost._loading import DefaultsOnLoadMixin
 
-# What check_array asks of rows that reach a model as they are: only their shape.
-ANY_VALUES = {
-    "dtype": None,
-    "accept_sparse": ["csr", "csc"],
-    "ensure_all_finite": False,
-    "allow_nd": True,
-}
 # What an estimator that an earlier release fitted would have had.
 ADDED_ATTRIBUTES = {
     "change_rate_": None,
@@ -181,9 +169,9 @@ class BaseLLBoost(DefaultsOnLoadMixin, MetaEstimatorMixin, BaseEstimator):
         """
         draft, method = self._draft(X_val, y_val, sample_weight_val, must_fix)
         settings, rng = draft._settings(method, X, X_val)
-        given = draft._check_sample(X, y, sample_weight, "", reset=True)
+        given = draft._inputs().sample(X, y, sample_weight, "", reset=True)
         if X_val is not None:
-            new = draft._check_sample(X_val, y_val, sample_weight_val, "_val")
+            new = draft._inputs().sample(X_val, y_val, sample_weight_val, "_val")
             new = _marked(new, groups, must_fix).present()
             attributes = draft._fit_both(given.present(), new, method, settings)
         elif self.protect is None:
@@ -238,7 +226,9 @@ class BaseLLBoost(DefaultsOnLoadMixin, MetaEstimatorMixin, BaseEstimator):
         fixes = stored["must_fix"] is not None and stored["must_fix"].any()
         draft, method = self._draft(None, None, None, True if fixes else must_fix)
         settings, _ = draft._settings(method, X)
-        latest = _marked(draft._check_sample(X, y, sample_weight, ""), groups, must_fix)
+        latest = _marked(
+            draft._inputs().sample(X, y, sample_weight, ""), groups, must_fix
+        )
         right = None
         if self._task.kind == "classifier":
             method.check_serves(self.get_params(deep=False), stay_right=True)
@@ -264,7 +254,7 @@ class BaseLLBoost(DefaultsOnLoadMixin, MetaEstimatorMixin, BaseEstimator):
 
     def _delegate(self, method: str, X: ArrayLike) -> HostArray:
         check_is_fitted(self)
-        X = self._check_rows(X, None, self.estimator_)
+        X = self._inputs(self.estimator_).rows(X, None)
         return getattr(self.estimator_, method)(as_net_input(self.estimator_, X))
 
     def _model(self) -> Any:
@@ -295,6 +285,10 @@ class BaseLLBoost(DefaultsOnLoadMixin, MetaEstimatorMixin, BaseEstimator):
     def _method(self) -> Method:
         return Method.of(self._model(), self.get_params(deep=False))
 
+    def _inputs(self, fitted: Any = None) -> Inputs:
+        model = self._model() if fitted is None else fitted
+        return Inputs(self, model, self._method(), self._task)
+
     def _settings(
         self, method: Method, *inputs: Any
     ) -> tuple[Settings, np.random.RandomState]:
@@ -312,10 +306,10 @@ class BaseLLBoost(DefaultsOnLoadMixin, MetaEstimatorMixin, BaseEstimator):
             names = getattr(self, "feature_names_in_", None)
             protected._check_columns(self.n_features_in_, names, "X")
         else:
-            protected = Sample(self._check_rows(protected, "protect", self.estimator))
+            protected = Sample(self._inputs().rows(protected, "protect"))
         rows = protected, new.present()
         attributes = fit_attributes(
-            self.estimator, *rows, method, settings, self._check_holdout(*rows)
+            self.estimator, *rows, method, settings, self._inputs().holdout(*rows)
         )
         stored = rounds.store(new, self.protect)
         return attributes | {"validation_mask_": None, "_rounds": stored}
@@ -331,7 +325,7 @@ class BaseLLBoost(DefaultsOnLoadMixin, MetaEstimatorMixin, BaseEstimator):
         """Fit the model on the protected rows unless it is frozen, and patch it."""
         if not wrappers.is_frozen(self._model()) and settings.new_classes == "error":
             self._task.check_compatible(old.y, new.y)
-        holdout = self._check_holdout(old, new)
+        holdout = self._inputs().holdout(old, new)
         model = wrappers.fit_clone(self._model(), old)
         fitted = fit_attributes(
             model, old, new, method, settings, holdout, picked=mask is None
@@ -360,101 +354,6 @@ class BaseLLBoost(DefaultsOnLoadMixin, MetaEstimatorMixin, BaseEstimator):
             if name in columns or not (name.endswith("_") or name == "_rounds")
         } | attributes
         return self
-
-    def _check_holdout(self, old: Sample | FeatureSubspace, new: Sample) -> Any:
-        if self.holdout is None:
-            return None
-        if wrappers.is_frozen(model := self._model()):
-            columns.check_named_alike(model, self.holdout, new.X, "holdout")
-        rows = self._check_rows(self.holdout, "holdout", model)
-        if self.max_change_rate is not None:
-            most_changes(count_rows(rows), self.max_change_rate)
-        for name, seen in (("protected", old), ("new", new)):
-            if isinstance(seen, Sample):
-                check_unseen(rows, seen.X, name)
-        return rows
-
-    def _check_sample(
-        self, X: Any, y: Any, weights: Any, suffix: str, *, reset: bool = False
-    ) -> Sample:
-        if y is None:
-            raise ValueError(
-                f"{type(self).__name__} requires y to be passed, but the target y "
-                "is None."
-            )
-        X = self._check_rows(X, f"X{suffix}", self._model(), reset=reset)
-        y = self._task.check_targets(to_host(y), f"y{suffix}")
-        if len(y) != (n_rows := count_rows(X)):
-            raise ValueError(
-                f"X{suffix} and y{suffix} have inconsistent numbers of samples: "
-                f"{n_rows} and {len(y)}."
-            )
-        weights = validation.check_weights(weights, n_rows, f"sample_weight{suffix}")
-        return Sample(X, y, weights)
-
-    def _check_rows(
-        self, X: Any, name: str | None, model: Any, *, reset: bool = False
-    ) -> Any:
-        """Return rows on the host; ``reset`` sets the columns that others must have.
-
-        A Pipeline, a net and some heads get them raw: the model knows what it takes.
-        """
-        last = wrappers.layers(model)[-1]
-        any_input = bool(wrappers.transformers(model)) or is_skorch(last)
-        raw = any_input or self._method().head.takes_raw_rows
-        if raw and isinstance(X, Mapping) and not sparse.issparse(X):
-            return X  # a net's named inputs have no columns
-        X = with_known_length(X)
-        stays = name == "protect" and not raw and self._streams(X)
-        stays = stays or (name == "holdout" and is_unread(X))
-        X = X if stays else to_host(X)
-        table = is_table(X)
-        # What stays in a file, on a GPU or on a cluster is checked as it is read.
-        if not (raw or table or stays or (name and is_mapped(X))):
-            X = self._as_numbers(X, name, model)
-        elif raw and not (any_input or table or is_unread(X) or isinstance(X, list)):
-            X = check_array(X, input_name=name or "X", estimator=self, **ANY_VALUES)
-        try:
-            validate_data(self, X, reset=reset, skip_check_array=True)
-        except ValueError as error:
-            if name in (None, "X"):
-                raise
-            unnamed = name in ("protect", "holdout") and not hasattr(
-                self, "feature_names_in_"
-            )
-            hint = f" {columns.OUTER_PIPELINE}" if unnamed else ""
-            raise ValueError(
-                f"{name} must have the columns of X. {error}{hint}"
-            ) from error
-        if table and not raw:
-            self._as_numbers(X, name, model)
-        elif count_rows(X) == 0:
-            raise ValueError(f"{name or 'X'} is empty: at least 1 sample is required.")
-        return X
-
-    def _as_numbers(self, X: Any, name: str | None, model: Any) -> Any:
-        try:
-            return check_array(
-                X, input_name=name or "X", estimator=self, **FEATURE_FORMAT
-            )
-        except ValueError as error:
-            last = wrappers.layers(model)[-1]
-            if (
-                not wrappers.is_frozen(model)
-                or hasattr(last, "coef_")
-                or is_network(last)
-            ):
-                raise
-            raise ValueError(
-                f"{error}\nIf {type(last).__name__} takes such rows, set "
-                "trees=True or kernel='laplacian', which patch any model."
-            ) from error
-
-    def _streams(self, X: Any) -> bool:
-        """Tell whether protected rows outside memory can be left where they are."""
-        last = wrappers.layers(self.estimator)[-1]
-        plain = self._method().solver.reads_in_passes and not is_network(last)
-        return plain and is_unread(X) and rows_to_sample(X, 1) is not None
 
     def __setattr__(self, name: str, value: Any) -> None:
         # Other rows may be given between rounds. Only overwriting them is a mistake.

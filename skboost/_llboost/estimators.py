@@ -239,8 +239,9 @@ class LLBoostClassifier(HostScoreMixin, ClassifierMixin, BaseLLBoost):
     kernel : {"laplacian", "rbf"} or callable, default=None
         Leave the model as it is, of whatever kind, and add a correction to its scores
         that is zero on the protected rows. Those may number 20,000, or more with
-        ``max_drift`` or ``preserve="labels"``. The model must predict the one class
-        with the highest score. :class:`LLBoostRegressor` defines the kernels.
+        ``max_drift`` or ``preserve="labels"``. The model must predict the class with
+        the highest score, or be a threshold classifier.
+        :class:`LLBoostRegressor` defines the kernels.
     trees : bool or "auto", default="auto"
         Patch the model by adding trees to it, as in :class:`LLBoostRegressor`. "auto"
         does if it is made of trees and ``kernel`` is None.
