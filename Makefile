@@ -4,6 +4,8 @@ BIN := .venv/bin
 TORCH ?= torch==2.13.0
 # Current torch needs CUDA 13. For 12, install a torch built for it in .venv-gpu first.
 CUDA ?= cuda13
+# As in pyproject.toml: macOS has no xgboost-cpu.
+XGBOOST := $(if $(filter Darwin,$(shell uname)),xgboost,xgboost-cpu)
 # The arrays of tests and examples are too small to gain from threads.
 SERIAL := OMP_NUM_THREADS=1
 # PYTEST_FLAGS=--cov adds coverage.
@@ -31,11 +33,14 @@ docs: .venv/dev.stamp
 picture: docs
 	cp docs/auto_examples/images/sphx_glr_plot_what_it_buys_001.png docs/what-it-buys.png
 
-# With the NumPy and SciPy of its time. Its checks give pytest a generator, which warns.
+# scikit-learn, with the other libraries of its time. Its checks give pytest a generator,
+# which warns, and so does that LightGBM whenever it predicts on an array.
 test-oldest: .venv/dev.stamp
 	$(BIN)/python -m pip install --quiet --upgrade --no-deps --target .venv/oldest \
-		scikit-learn==1.6.0 scipy==1.14.1 numpy==2.1.3
-	PYTHONPATH=$(CURDIR)/.venv/oldest $(PYTEST) -W "ignore:Passing a non-Collection iterable"
+		scikit-learn==1.6.0 scipy==1.14.1 numpy==2.1.3 \
+		lightgbm==4.6.0 $(XGBOOST)==2.1.4
+	PYTHONPATH=$(CURDIR)/.venv/oldest $(PYTEST) -W "ignore:Passing a non-Collection iterable" \
+		-W "ignore:X does not have valid feature names, but LGBM"
 
 # In an environment of its own, since the torch of .venv may be a CPU build.
 gpu:

@@ -64,6 +64,24 @@ def clash(
     )
 
 
+def inseparable(job: Job, own: HostArray, others: HostArray) -> ConflictError:
+    """Return the error for rows that clash, and that no cut of a tree can part."""
+    own, others = _places(job, own), job.head.protected.places(others)
+    twins = f"the protected rows {_listed(others)}" if len(others) else "each other"
+    ways = ["check their targets, or take them out of must_fix"]
+    if len(others):
+        ways.append("take those protected rows out")
+        if job.head.classes is None or job.settings.max_drift is not None:
+            ways.append("let those move as far, with max_drift")
+    return ConflictError(
+        f"No trees fix the new rows {_listed(own)}: they clash with {twins}, and equal "
+        "them in every column that added trees read, which leaves out monotone ones. "
+        f"You can {'; or '.join(ways)}.",
+        own,
+        others,
+    )
+
+
 def too_far(job: Job, own: HostArray, others: HostArray, norm: float) -> ConflictError:
     """Return the error for a ``gamma`` below ``norm``, the least that would do."""
     own = _places(job, own)

@@ -54,8 +54,11 @@ class TreesSolver(Solver):
         groups = new.groups(self.head, job.backend, points=self._points)
         targets = job.link.targets(new.y, self.head.n_outputs)
         learned = NewTable(table, new.scores, targets, new.weights, groups)
+        copies = group_rows(np.vstack([table, self.head.protected.matrix]))
+        own, old = np.split(copies, [len(table)])
+        self.has_room = not (self.guarantee.keeps_outputs and np.isin(own, old).all())
         self.problem = TreeProblem(
-            job.link, learned, self._protected(), self.head.reader.categorical
+            job.link, learned, self._protected(old), self.head.reader.categorical
         )
         self._rounds: list[Round] = []
 
@@ -157,7 +160,7 @@ class TreesSolver(Solver):
             return self._fixer.added_to(step, lead * job.fixed.sample.marks("must_fix"))
         except Inseparable as error:
             twins = np.sort(self._order[error.protected])
-            raise conflicts.clash(job, self.guarantee, error.fixed, twins) from None
+            raise conflicts.inseparable(job, error.fixed, twins) from None
 
     @cached_property
     def _fixer(self) -> Fixer:
@@ -167,10 +170,10 @@ class TreesSolver(Solver):
         slack = 4 * max(head.precision, 1e-13) * np.abs(head.scores(job.fixed)).max()
         return Fixer(self.problem, head.table(job.fixed.matrix), job.fix, slack)
 
-    def _protected(self) -> ProtectedTable:
+    def _protected(self, copies: HostArray) -> ProtectedTable:
         """Order the rows by their content, and give one of equal rows their weight."""
         rows, keeps = self.head.protected, self.guarantee.keeps_outputs
-        groups = group_rows(rows.matrix)
+        groups = np.unique(copies, return_inverse=True)[1]
         self._order = order = np.argsort(groups, kind="stable")
         totals, weights = (
             np.bincount(groups, rows.sample.row_weights),

@@ -1,6 +1,5 @@
 """Any model as a head: its scores stay, and trees are added to them."""
 
-import copy
 from collections.abc import Iterator
 from typing import Any, ClassVar, Self
 
@@ -106,7 +105,7 @@ class TreesHead(Head):
 
     def patched(self, step: AddedTrees | None) -> Any:
         if step is None or not step.rounds:
-            return self._scored.around(copy.deepcopy(self._scored.last))
+            return self._scored.around(self._writer.copy_of_last())
         return self._writer.write(step, self.reader)
 
     def outputs(self, model: Any, X: Any) -> Iterator[Outputs]:

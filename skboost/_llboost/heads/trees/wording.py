@@ -84,7 +84,7 @@ class Wording:
         """The names of the last step's columns."""
         columns = self._reader.columns
         if columns.names is None and self._steps:
-            with suppress(AttributeError):  # not every step can name its columns
+            with suppress(AttributeError, ValueError):  # not every step names columns
                 names: Any = None
                 for step in self._steps:
                     names = step.get_feature_names_out(names)
@@ -97,7 +97,10 @@ class Wording:
         if sparse.issparse(self._X) or len(getattr(self._X, "shape", ())) != 2:
             return None
         X = take_rows(self._X, spread_out(count_rows(self._X)))
-        columns = Columns.fit(Layout(), X)
+        try:
+            columns = Columns.fit(Layout(), X)
+        except TypeError:  # its cells are lists or the like
+            return None
         return columns, columns(X), self._reader(self._scored.inputs(X))
 
 

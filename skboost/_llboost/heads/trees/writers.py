@@ -30,6 +30,10 @@ class Writer:
         """Return what makes a table in which the added trees see no more than that."""
         return TableReader(columns, used)
 
+    def copy_of_last(self) -> Any:
+        """Return a copy of the model's last step."""
+        return copy.deepcopy(self.scored.last)
+
     def write(self, step: AddedTrees, reader: TableReader) -> Any:
         """Return a copy of the user's model, with the trees."""
         correction = TreeCorrection(reader, step, self.scored.n_outputs)
@@ -70,12 +74,15 @@ class XGBoostWriter(Writer):
             )
 
     def write(self, step: AddedTrees, reader: TableReader) -> Any:
-        last = copy.deepcopy(self.scored.last)
+        last = self.copy_of_last()
         booster = xgboost_json.booster_of(last)
         # The scikit-learn classes stop at the best iteration, and a Booster does not.
         best = getattr(last, "best_iteration", None)
         outputs = self._in_own_terms(step, reader, _codes(reader.columns))
+        # Loading resets what only training needs, such as the monotone columns.
+        config = booster.save_config()
         booster.load_model(xgboost_json.with_trees(booster, best, outputs))
+        booster.load_config(config)
         return self.scored.around(last)
 
 
@@ -105,8 +112,14 @@ class LightGBMWriter(Writer):
             tuple(j for j in zero_gaps if j not in categories),
         )
 
+    def copy_of_last(self) -> Any:
+        last = super().copy_of_last()
+        # A copy forgets the best iteration, and would go on beyond it.
+        last.booster_.model_from_string(self._text)
+        return last
+
     def write(self, step: AddedTrees, reader: TableReader) -> Any:
-        last, columns = copy.deepcopy(self.scored.last), reader.columns
+        last, columns = self.copy_of_last(), reader.columns
         outputs = self._in_own_terms(step, reader, _codes(columns))
         # A new category needs a code of its own, or it would be read as a gap.
         n_listed = {j: n for j, n in columns.n_own.items() if n}
@@ -132,7 +145,7 @@ class StagesWriter(Writer):
         return replace(super().layout(), categorical=())
 
     def write(self, step: AddedTrees, reader: TableReader) -> Any:
-        last = copy.deepcopy(self.scored.last)
+        last = self.copy_of_last()
         sklearn_stages.add_stages(last, self._in_own_terms(step, reader, {}))
         return self.scored.around(last)
 

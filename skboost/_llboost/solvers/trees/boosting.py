@@ -7,15 +7,15 @@ import numpy as np
 
 from skboost._llboost.arrays.backend import HostArray
 from skboost._llboost.links.base import DecisionLink, Link
-from skboost._llboost.solvers.trees.gate import find_gate
+from skboost._llboost.solvers.trees.gate import find_gate, hug_protected
 from skboost._llboost.solvers.trees.grower import Grower
 from skboost._llboost.solvers.trees.problem import TreeProblem
 from skboost._llboost.solvers.trees.tree import Round, Tree, rows_in
 
-RATE, MAX_LEAVES, SHARE_OF_COLUMNS = 0.2, 20, 0.5
-# In new rows: the weight of a protected row that cannot move, and a leaf's pull to 0.
-# A ridge serves better than a least size, for a leaf must be able to hold one such row.
-PINNED_WEIGHT, RIDGE = 4.0, 5.0
+RATE, MAX_LEAVES, SHARE_OF_COLUMNS = 0.15, 24, 0.5
+# In new rows: a leaf's least weight, and its pull to 0. A protected row that cannot
+# move weighs enough to fill a leaf alone.
+LEAF_WEIGHT, RIDGE, PINNED_WEIGHT = 4.0, 1.0, 4.0
 # Rows that block a leaf gain its new rows' weight, up to so much each, and it fades.
 MAX_BLOCKED, FADING = 3.0, 0.9
 # The most new rows that a tree is grown on, and protected ones beside the sample.
@@ -70,6 +70,8 @@ class Boosting:
             tree = replace(
                 self._grow(features, targets, weights, others), output=output
             )
+            if self._gate and 0 < len(others) < len(own):
+                tree = hug_protected(tree, self._table[own], self._old.table[others])
             leaves = tree.apply(self._table), tree.apply(self._old.table)
             size, grown = len(tree.cuts), np.r_[leaves[0][own], leaves[1][others]]
             values = np.bincount(grown, weights * targets, size)
@@ -125,6 +127,7 @@ class Boosting:
             weights,
             max_leaf_nodes=MAX_LEAVES,
             max_features=SHARE_OF_COLUMNS,
+            min_weight_fraction_leaf=min(0.5, 0.999 * LEAF_WEIGHT / weights.sum()),
             random_state=self._rng,
         )
 

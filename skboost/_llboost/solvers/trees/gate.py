@@ -3,14 +3,18 @@
 Without it, trees cut up the protected rows too, and change unseen rows between them.
 """
 
+from dataclasses import replace
+
 import numpy as np
 
 from skboost._llboost.arrays.backend import HostArray
-from skboost._llboost.solvers.trees.grower import Grower
-from skboost._llboost.solvers.trees.tree import Box
+from skboost._llboost.solvers.trees.grower import Grower, float32_below
+from skboost._llboost.solvers.trees.tree import Box, Tree
 
 # The largest share of the new rows that a gate may give up, and of the others admit.
 MAX_LOST, MAX_ADMITTED = 0.08, 0.5
+# The share of the gap between a protected row and a new one that the former keeps.
+HUG = 0.1
 
 
 def find_gate(
@@ -49,3 +53,26 @@ def find_gate(
         box.append((cut, greater > lesser))
         node = greater
     return tuple(box) if of_old[node] <= MAX_ADMITTED else ()
+
+
+def hug_protected(tree: Tree, new: HostArray, protected: HostArray) -> Tree:
+    """Move the thresholds that have a protected row on just one side towards that row.
+
+    In a gate where those are few, an unseen row between the two is likely a new one.
+    """
+    table = np.vstack([new, protected])
+    cuts, rows = list(tree.cuts), {0: np.arange(len(table))}
+    for node, pair in tree.children().items():
+        cut, here = cuts[node], rows[node]
+        assert cut is not None
+        values = table[here, cut.column]
+        right = cut.goes_right(values)
+        rows.update(zip(pair, (here[~right], here[right]), strict=True))
+        if cut.categories or not len(old := values[here >= len(new)]):
+            continue
+        low = float(np.fmax.reduce(values[~right], initial=-np.inf))
+        high = float(np.fmin.reduce(values[right], initial=np.inf))
+        if (low in old) != (high in old) and high - low < np.inf:
+            moved = low + (high - low) * (HUG if low in old else 1 - HUG)
+            cuts[node] = replace(cut, threshold=float32_below(moved))
+    return replace(tree, cuts=tuple(cuts))

@@ -6,14 +6,15 @@ from collections.abc import Callable
 import numpy as np
 
 from skboost._llboost.arrays.backend import HostArray
+from skboost._llboost.links.base import DecisionLink
 from skboost._llboost.solvers.convex.folds import N_FOLDS, deal
 from skboost._llboost.solvers.convex.selection import MIN_GROUPS, Evidence
 from skboost._llboost.solvers.trees.boosting import Boosting
 from skboost._llboost.solvers.trees.problem import TreeProblem
 
-# The rounds that may go by without a gain worth having.
-PATIENCE = 15
-CAUTION = 0.1
+# The search ends after so many rounds that gain less than this share of the loss's
+# standard error.
+PATIENCE, LEAST_GAIN = 20, 0.05
 
 
 def choose_rounds(
@@ -26,12 +27,17 @@ def choose_rounds(
 
     ``record`` is shown the held-out scores and their loss, first and after each round.
     """
-    new = problem.new
+    new, link = problem.new, problem.link
     weights = new.weights / new.weights.sum()
     shares = np.bincount(new.groups, weights)
 
     def by_group(scores: HostArray) -> HostArray:
-        losses = problem.link.loss(scores, new.targets, np)[0]
+        losses, slopes = link.loss(scores, new.targets, np)
+        if isinstance(link, DecisionLink):
+            # The Brier score: a few sure mistakes would end the log loss's fall early.
+            losses = np.sum((link.temperature * slopes) ** 2, axis=0)
+            if link.scoring == "accuracy":
+                losses += (link.decide(scores) != new.targets).any(axis=0)
         return np.bincount(new.groups, losses * weights)
 
     def error_of(gains: HostArray) -> float:
@@ -56,8 +62,9 @@ def choose_rounds(
             record(scores, totals[-1])
             if totals[-1] < best.sum():
                 best = losses
-            if totals[-1] < totals[last_gain] - CAUTION * error_of(best):
+            if totals[-1] < totals[last_gain] - LEAST_GAIN * error_of(best):
                 last_gain = len(totals) - 1
     gain, error = totals[0] - min(totals), error_of(first - best)
-    n_rounds = int(np.argmin(totals)) if gain > error else 0
+    # All the rows together bear more rounds than a fold's share of them.
+    n_rounds = min(int(np.argmin(totals)) * 4 // 3, len(totals) - 1) * (gain > error)
     return n_rounds, Evidence(totals[0], gain, error, len(shares))

@@ -318,7 +318,7 @@ def test_a_wrapped_booster_comes_back_as_a_booster(library, classes):
     )
     booster = library.train(options, data, 5)
     head, y = wrap_booster(booster, classes), np.take(classes, y) if classes else y
-    patched = patch(head, old[0]).fit(X[:80], y[:80])
+    patched = patch(head, old[0], max_trees=10).fit(X[:80], y[:80])
 
     native = pickle.loads(pickle.dumps(patched)).estimator_.booster_
     assert type(native) is library.Booster
@@ -326,6 +326,17 @@ def test_a_wrapped_booster_comes_back_as_a_booster(library, classes):
     assert np.array_equal(native.predict(served), booster.predict(served))
     again = wrap_booster(native, classes)
     assert again.score(X[80:], y[80:]) > head.score(X[80:], y[80:]) + 0.05
+
+
+@pytest.mark.parametrize("gamma", [0.0, "auto"])
+def test_a_booster_with_rounds_beyond_its_best_keeps_its_outputs(gamma):
+    old = rows(0, 120)
+    booster = LGBMRegressor(**LGB).fit(*old).booster_
+    booster.best_iteration = 3
+    patched = patch(wrap_booster(booster), old[0], gamma=gamma).fit(
+        *rows(1, 60, shift=1.1)
+    )
+    assert np.array_equal(patched.predict(old[0]), booster.predict(old[0]))
 
 
 def test_a_bare_booster_and_wrong_classes_get_their_remedies():
