@@ -108,8 +108,15 @@ class TreesSolver(Solver):
         return self._finished(patch, fixes=self.job.fix is not None)
 
     def waypoints(self, patch: Patch) -> Iterator[Patch]:
-        """Yield the least step. Shrinking all rounds gains more than dropping some."""
-        yield self._with_step(patch, next(self._path(fixes=self.job.fix is not None)))
+        """Yield the least step. Shrinking all rounds gains more than dropping some.
+
+        But where any move of a row counts as a change, only fewer rounds change fewer.
+        """
+        path = self._path(fixes=self.job.fix is not None)
+        steps = [next(path)]
+        if self.head.classes is None and self.job.settings.max_drift is None:
+            steps += list(path)[:-1]
+        return (self._with_step(patch, step) for step in steps)
 
     def _boost(self, n_rounds: int) -> Iterator[HostArray]:
         """Learn from all the new rows, and yield their scores after each round."""

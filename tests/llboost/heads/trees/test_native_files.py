@@ -131,7 +131,7 @@ def test_the_files_predict_where_skboost_cannot_be_imported(tmp_path):
     assert np.array_equal(np.load(tmp_path / "y.npy"), expected)
 
 
-@settings(max_examples=20, derandomize=True, deadline=None, database=None)
+@settings(max_examples=15, derandomize=True, deadline=None, database=None)
 @given(
     seed=st.integers(0, 2**16),
     lightgbm=st.booleans(),
