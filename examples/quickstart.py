@@ -2,14 +2,14 @@
 Quickstart
 ==========
 
-Fix the reported mistakes of a digit classifier, and see what else changes. Then tune a
-patch for a new kind of image, and fit a Star ensemble to a table.
+Patch boosted trees: fix reported mistakes by rules, and update them under a limit on
+the decisions that change. Then tune a patch of a linear model, and fit a Star ensemble.
 """
 
 import numpy as np
 from sklearn.base import clone
 from sklearn.datasets import load_diabetes, load_digits, make_friedman1
-from sklearn.ensemble import HistGradientBoostingRegressor
+from sklearn.ensemble import GradientBoostingClassifier, HistGradientBoostingRegressor
 from sklearn.frozen import FrozenEstimator
 from sklearn.linear_model import LinearRegression, LogisticRegression
 from sklearn.model_selection import GridSearchCV, train_test_split
@@ -17,60 +17,87 @@ from sklearn.utils import shuffle
 
 from skboost import LLBoostClassifier, StarEnsembleRegressor, compare_models
 
+rng = np.random.default_rng(0)
+
+
+def applicants(n, weight_of_years=0.0):
+    """Return made-up applicants' income, debt and years in a job, and who repays."""
+    X = rng.integers([20, 0, 0], [120, 60, 30], (n, 3))
+    odds = (X[:, 0] - 70) / 12 - (X[:, 1] - 30) / 8 + weight_of_years * (X[:, 2] - 15)
+    return X, odds + rng.logistic(size=n) > 0
+
+
+def refit(model, old, new, weight=1.0):
+    X, y = (np.concatenate(parts) for parts in zip(old, new, strict=True))
+    weights = np.where(np.arange(len(y)) < len(old[1]), 1.0, weight)
+    return clone(model).fit(X, y, sample_weight=weights)
+
+
+def n_changed(model, other, X):
+    return len(compare_models(model, other, X).changed)
+
+
+old, reported, unseen = applicants(1000), applicants(20), applicants(10_000)
+trees = GradientBoostingClassifier(random_state=0).fit(*old)
+wrong = [part[trees.predict(reported[0]) != reported[1]] for part in reported]
+booster = LLBoostClassifier(FrozenEstimator(trees), protect=old[0], random_state=0)
+patched = clone(booster).fit(*wrong, must_fix=True)
+refits = (refit(trees, old, wrong, weight) for weight in 4.0 ** np.arange(6))
+weighted = next(each for each in refits if each.score(*wrong) == 1)
+
+print(
+    f"1. Fix {len(wrong[1])} mistakes of boosted trees (income x0, debt x1, years x2)\n"
+)
+print(patched.rules_, end="\n\n")
+print("   decisions changed   of 1,000 protected   of 10,000 unseen")
+for name, each in (("patched", patched), ("weighted refit", weighted)):
+    counts = (f"{n_changed(trees, each, rows[0]):18}" for rows in (old, unseen))
+    print(f"   {name:18} ", *counts)
+
+# %%
+# Now years in a job have begun to count. The protected rows keep their labels, but that
+# says little of tomorrow's. A holdout of unlabelled rows does, and can set a limit.
+
+new, holdout, test = (applicants(n, 0.3) for n in (1000, 3000, 10_000))
+booster.set_params(protect=old[0][:100], preserve="labels", holdout=holdout[0])
+
+print("\n2. Learn from 1,000 new rows, under a limit on the change rate\n")
+print("   on test rows        accuracy  changed")
+for name, each in (
+    ("before", trees),
+    ("at most 5%", clone(booster).set_params(max_change_rate=0.05).fit(*new)),
+    ("no limit", clone(booster).fit(*new)),
+    ("refit", refit(trees, old, new)),
+):
+    report = compare_models(trees, each, *test)
+    print(f"   {name:18} {report.score_after:9.3f} {report.change_rate:8.1%}")
+
+# %%
+# A linear model of digits meets a scanner that shifts each by a pixel. ``gamma`` limits
+# the size of a patch, and ``rank`` is the number of directions of the old images that
+# it must leave alone. The folds cut only new images, so the search has no leak.
+
 X, y = shuffle(*load_digits(return_X_y=True), random_state=0)
 X = X / 16
 old, new, test = np.split(np.arange(len(y)), [600, 900])
 model = LogisticRegression().fit(X[old], y[old])
 booster = LLBoostClassifier(FrozenEstimator(model), protect=X[old])
-
-
-def refit(X_more, y_more):
-    return clone(model).fit(np.vstack([X[old], X_more]), np.r_[y[old], y_more])
-
-
-def n_changed(other):
-    return len(compare_models(model, other, X[old]).changed)
-
-
-wrong = new[model.predict(X[new]) != y[new]]
-patched = clone(booster).fit(X[wrong], y[wrong], must_fix=True)
-
-print(f"1. Fix {len(wrong)} mistakes, and protect {len(old)} old images\n")
-print("   image   ", *(f"{row:4}" for row in wrong))
-print("   truth   ", *(f"{label:4}" for label in y[wrong]))
-for name, each in (
-    ("before", model),
-    ("patched", patched),
-    ("refit", refit(X[wrong], y[wrong])),
-):
-    labels = (f"{label:4}" for label in each.predict(X[wrong]))
-    print(f"   {name:8}", *labels, f"  old labels changed: {n_changed(each)}")
-
-# %%
-# The guarantee covers the protected images. A report on held-out ones shows the rest.
-
-print(f"\n2. What the patch does to {len(test)} images that played no part\n")
-print(compare_models(model, patched, X[test], y[test]))
-
-# %%
-# Now a new scanner shifts each digit by a pixel. ``gamma`` limits the size of a patch,
-# and ``rank`` is the number of directions of the old images that it must leave alone.
-# The folds cut only new images, so the search has no leak. The default needs no search.
-
 shifted = np.roll(X, 1, axis=1)
 search = GridSearchCV(booster, {"gamma": [2, 8, 32], "rank": [None, 5, 20]}, cv=3)
 search.fit(shifted[new], y[new])
+tuned = GridSearchCV(LogisticRegression(max_iter=500), {"C": [1, 10, 100]}, cv=3)
 
 print(f"\n3. Learn from {len(new)} shifted images; tuned to {search.best_params_}\n")
-print("   test accuracy     shifted  plain  old labels changed")
+print("   test accuracy     shifted  plain  changed: protected  unseen")
 for name, each in (
     ("before", model),
     ("patched, tuned", search),
     ("patched, default", clone(booster).fit(shifted[new], y[new])),
-    ("refit", refit(shifted[new], y[new])),
+    ("refit, tuned", tuned.fit(np.vstack([X[old], shifted[new]]), y[:900])),
 ):
     scores = (f"{each.score(rows[test], y[test]):6.3f}" for rows in (shifted, X))
-    print(f"   {name:18}", *scores, f"{n_changed(each):19}")
+    counts = [n_changed(model, each, X[rows]) for rows in (old, test)]
+    print(f"   {name:18}", *scores, f"{counts[0]:19} {counts[1]:7}")
 
 # %%
 # A Star ensemble with all its defaults, on a smooth function and on a small, noisy

@@ -60,8 +60,8 @@ class Inputs:
         """Return rows, targets and weights, whose names end in ``suffix``."""
         if y is None:
             raise ValueError(
-                f"{type(self.booster).__name__} requires y to be passed, but the target y "
-                "is None."
+                f"{type(self.booster).__name__} requires y to be passed, but the "
+                "target y is None."
             )
         X = self.rows(X, f"X{suffix}", reset=reset)
         y = self.task.check_targets(to_host(y), f"y{suffix}")
