@@ -94,7 +94,7 @@ class Cost:
             n_formed * size * 2
             + k * (2 * self.n_new + (5 if self.is_classifier else 0) * n_old)
             + k * size * (30 * folds if self.learns else 8)
-            + convex * (2 * min(n * width, 2**18) + 2 * folds * min(k * n, 2**19))
+            + convex * (2 * min(n * width, 2**18) + folds * min(k * n, 2**19))
         )
         return 8 * (max(self._subspace_entries, search, squares) + 8 * k * width)
 

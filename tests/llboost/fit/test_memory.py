@@ -152,7 +152,7 @@ def test_too_many_rows_of_too_many_features_are_refused(monkeypatch):
         FeatureSubspace.from_array(X)
     with pytest.raises(MemoryError, match="Protect fewer rows"):
         model.set_params(protect=X).fit(X[:9], np.ones(9))
-    with pytest.raises(MemoryError, match="Use fewer validation rows"):
+    with pytest.raises(MemoryError, match="Use fewer new rows"):
         model.set_params(protect=X[:9]).fit(X, np.ones(100_000))
 
 
