@@ -242,8 +242,12 @@ def time_patches(n_rows, cases):
 
 def size():
     """The time of a patch, and of its predictions as a multiple of the old model's."""
-    cases = {}, {"max_drift": 0.5}, {"kernel": "laplacian"}
-    time_patches(10_000, [(LGBMRegressor, parameters) for parameters in cases])
+    time_patches(10_000, [(LGBMRegressor, {}), (LGBMRegressor, {"max_drift": 0.5})])
+
+
+def kernel_size():
+    """The same for the kernel."""
+    time_patches(10_000, [(LGBMRegressor, {"kernel": "laplacian"})])
 
 
 def million():
@@ -258,4 +262,4 @@ def million_labels():
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
-    run_cases(tuned, fresh, digits, fixes, size, million, million_labels)
+    run_cases(tuned, fresh, digits, fixes, size, kernel_size, million, million_labels)

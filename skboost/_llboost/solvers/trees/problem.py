@@ -52,10 +52,10 @@ class ProtectedTable:
             pinned=self.pinned[rows],
         )
 
-    def sample(self) -> HostArray:
+    def sample(self, most: int | None = None) -> HostArray:
         """Return some rows from all over, and no copies."""
         distinct = np.flatnonzero(self.weights)
-        return distinct[spread_out(len(distinct))]
+        return distinct[spread_out(len(distinct), most)]
 
     def overshoot(self, before: HostArray, step: HostArray) -> HostArray:
         """Return by how much a further step is too long for each row; 0 is fine.
@@ -94,6 +94,7 @@ class TreeProblem:
     categorical: HostArray
 
 
-def spread_out(n_rows: int) -> HostArray:
-    """Return all the rows, or ``MAX_SAMPLE`` of them from all over."""
-    return np.linspace(0, n_rows - 1, min(n_rows, MAX_SAMPLE)).round().astype(int)
+def spread_out(n_rows: int, most: int | None = None) -> HostArray:
+    """Return all the rows, or so many from all over; None is ``MAX_SAMPLE``."""
+    size = min(n_rows, most or MAX_SAMPLE)
+    return np.linspace(0, n_rows - 1, size).round().astype(int)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 
@@ -15,6 +16,8 @@ from skboost._llboost.solvers.trees.problem import TreeProblem
 # The search ends after so many rounds that gain less than this share of the loss's
 # standard error.
 PATIENCE, LEAST_GAIN = 20, 0.05
+# The folds promise nothing, so they need not be held back by more rows than this.
+MAX_PROTECTED = 50_000
 
 
 def choose_rounds(
@@ -50,6 +53,8 @@ def choose_rounds(
     totals, last_gain = [float(first.sum())], 0
     record(new.scores, totals[0])
     if len(shares) >= MIN_GROUPS:
+        if len((old := problem.protected).table) > MAX_PROTECTED:
+            problem = replace(problem, protected=old.take(old.sample(MAX_PROTECTED)))
         folds = deal(new.groups, new.targets, N_FOLDS)
         runs = [
             Boosting(problem, folds != fold, seed + fold) for fold in range(N_FOLDS)
