@@ -20,6 +20,7 @@ from sklearn.preprocessing import OneHotEncoder, StandardScaler
 from xgboost import XGBClassifier, XGBRegressor
 
 from skboost import FeatureSubspace, LLBoostClassifier, LLBoostRegressor
+from skboost._llboost.fit import guarantee
 from skboost._llboost.solvers.trees import problem
 from skboost.exceptions import ConflictError, HeadKeptWarning
 
@@ -257,3 +258,17 @@ def test_what_trees_do_not_serve_is_refused(parameters, message):
 def test_copies_of_protected_rows_leave_no_room():
     with pytest.warns(HeadKeptWarning, match="copies of protected"):
         assert patch().fit(OLD[0], OLD[1] + 1).status_ == "no_direction"
+
+
+def test_rows_that_rounding_pushes_too_far_are_left_alone(monkeypatch):
+    monkeypatch.setattr(guarantee, "sum_rounding", lambda head: 0.0)
+    model, (X, y) = XGBRegressor(**FEW).fit(OLD[0], OLD[1] + 1000), rows(1, 80)
+    # Float32 is this coarse near 1,000, so a row at the limit is rounded beyond it.
+    limit = 100.9 * 2.0**-14
+    patched = patch(model, OLD[0][:20], max_drift=limit, max_trees=3)
+    patched.fit(X, y + 1001, must_fix=np.arange(80) < 1)
+    assert (
+        np.abs(patched.predict(OLD[0][:20]) - model.predict(OLD[0][:20])).max() <= limit
+    )
+    assert patched.n_trees_ > 1
+    assert patched.predict(X[:1]) == pytest.approx(y[0] + 1001)
