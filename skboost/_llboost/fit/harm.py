@@ -52,7 +52,7 @@ def warn_if_ruinous(job: Job, step: HostArray) -> None:
     warn(
         f"The fixes take a step that is likely to {harm}. Measure that with holdout or "
         "compare_models. To lessen it, fix fewer rows, protect more, or give "
-        "trees=True."
+        "trees=True (to boost_model, unfreeze instead)."
     )
 
 

@@ -60,7 +60,10 @@ def open_estimator(estimator: Any, X: Any) -> Opened:
 class LinearHead(WeightsHead):
     """The features are the inputs of the model's own last affine map."""
 
-    more_room = ("give trees=True, which fixes each row by a rule of its own",)
+    more_room = (
+        "give trees=True, which fixes each row by a rule of its own (to boost_model, "
+        "unfreeze instead)",
+    )
     refuses: ClassVar = {
         "length_scale": "length_scale belongs to a kernel. Give one, or leave it out."
     }

@@ -33,6 +33,7 @@ def describe(request: Request, fitted: Any, copy: Reader, new: LayerRows) -> Non
     weights, width = copy.last.weights(), copy.last.layer.in_features
     fitted.estimator_, fitted.perturbation_ = head.estimator, weights - origin
     fitted.coef_, fitted.intercept_ = weights[:, :width], weights[:, width:].sum(axis=1)
+    fitted.change_path_ = None  # that of its own fit does not lead here
     fitted.gamma_ = float(np.linalg.norm(fitted.perturbation_))
     fitted.best_score_ = request.score(head, new.features[rows], request.y[rows])
     old = request.original.last.head(request.kind), request.new.features[rows]

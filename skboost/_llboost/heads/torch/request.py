@@ -145,7 +145,6 @@ class Request:
             error.protected_rows = np.unique(
                 self.protected.owners[error.protected_rows]
             )
-            error.add_note("In boost_model, unfreeze stands in for trees or a kernel.")
             raise
         fitted._rounds = None  # it keeps no data
         own = {name: getattr(self.booster, name) for name in ("protect", *settings)}

@@ -76,10 +76,6 @@ def _line(
         rows = request.fixed[request.new.samples]
         least = request.fit(rows, max_change_rate=None, **kept).perturbation_
         start[: len(least)] += least
-    weights, parts = (
-        list(layer.parameters()),
-        (start[:, : layer.in_features], start[:, -1]),
-    )
-    return weights, [
-        w.new_tensor(part) for w, part in zip(weights, parts, strict=False)
-    ]
+    weights = list(layer.parameters())
+    pairs = zip(weights, (start[:, : layer.in_features], start[:, -1]), strict=False)
+    return weights, [weight.new_tensor(part) for weight, part in pairs]
