@@ -1,6 +1,6 @@
-"""A kernel's patch of linear models and trees, on tables with a new segment.
+"""A kernel's patch of a linear model, on tables with a new segment, and its cost.
 
-Usage: python benchmarks/kernel.py [regression] [classification] [size]
+Usage: python benchmarks/kernel.py [regression] [size]
 """
 
 import warnings
@@ -19,7 +19,7 @@ from report import (
     timed,
 )
 from sklearn.base import clone
-from sklearn.datasets import load_digits, make_friedman1
+from sklearn.datasets import make_friedman1
 from sklearn.frozen import FrozenEstimator
 from sklearn.linear_model import RidgeCV
 from sklearn.metrics import mean_squared_error
@@ -76,14 +76,10 @@ def with_near_copies(X, seed):
 
 def updates(head, old, new, protect):
     """Yield each way to learn from the new rows."""
-    kind = LLBoostClassifier if hasattr(head, "classes_") else LLBoostRegressor
-    patch = kind(FrozenEstimator(head), protect=protect, kernel="laplacian")
-    yield "kernel", patch.fit(*new)
+    patch = partial(LLBoostRegressor, FrozenEstimator(head), protect=protect)
+    yield "kernel", patch(kernel="laplacian").fit(*new)
+    yield "trees=True", patch(trees=True, random_state=0).fit(*new)
     yield "refit", clone(head).fit(*joined(old, new))
-    if isinstance(head, LGBMRegressor):
-        more = clone(head).set_params(n_estimators=30)
-        yield "continued", more.fit(*new, init_model=head.booster_)
-        yield "LightGBM's refit", head.booster_.refit(*new)
 
 
 def error_ratio(model, head, X, y):
@@ -91,65 +87,39 @@ def error_ratio(model, head, X, y):
     return after / before
 
 
+def largest_and_median_drift(model, head, protect, unseen):
+    """Return the worst protected row's move, and a typical unseen row's, over y's."""
+    spread = head.predict(protect).std()
+    moves = (np.abs(model.predict(X) - head.predict(X)) for X in (protect, unseen))
+    return next(moves).max() / spread, np.median(next(moves)) / spread
+
+
 def regression():
-    """Test MSE as a share of the old model's, and drift of the largest output."""
-    methods = "kernel", "refit", "continued", "LightGBM's refit"
+    """Test MSE as a share of the old model's, and drift as a share of its spread."""
+    methods = "kernel", "trees=True", "refit"
     others = "kernel, unseen old rows", "alike: kernel", "alike: refit"
-    print_header("table", "model", *methods, *others)
+    print_header("table", *methods, *others)
     drifts = defaultdict(list)
     for name, *parts in segments(REGRESSION):
-        for kind, model in (("linear", LINEAR), ("trees", LGBMRegressor(**TREES))):
-            cells = defaultdict(list)
-            for seed in range(N_SEEDS):
-                old, new, test, old_test, alike, unseen = draw(*parts, seed)
-                head, protect = clone(model).fit(*old), with_near_copies(old[0], seed)
-                before = head.predict(protect)
-                for method, fitted in updates(head, old, new, protect):
-                    cells[method].append(error_ratio(fitted, head, *test))
-                    drift = np.abs(fitted.predict(protect) - before).max()
-                    drifts[method].append(drift / np.abs(before).max())
-                    if method == "kernel":
-                        cells[others[0]].append(error_ratio(fitted, head, *old_test))
-                for method, fitted in updates(head, old, alike, protect):
-                    cells[f"alike: {method}"].append(error_ratio(fitted, head, *unseen))
-            row = (
-                cells[key] and mean_and_spread(cells[key], ".2f")
-                for key in methods + others
-            )
-            print_row(name, kind, *(cell or "" for cell in row))
-    print_header("method", "median drift", "largest drift")
-    for method, values in drifts.items():
-        print_row(method, f"{np.median(values):.1g}", f"{max(values):.1g}")
-
-
-def classification():
-    """Boosted trees: accuracy in % on the segment, and its change on old rows."""
-    X, y = load_digits(return_X_y=True)
-    mirrored = X[1200:].reshape(-1, 8, 8)[:, :, ::-1].reshape(-1, 64)
-    digits = "mirrored digits", (X[:1200], y[:1200]), (mirrored, y[1200:])
-    names = "old rows: kernel", "old rows: refit", "flips / refit's"
-    print_header("table", "old model", "kernel", "refit", *names)
-    for name, *parts in [digits, *segments(CLASSIFICATION)]:
-        results = []
+        cells = defaultdict(list)
         for seed in range(N_SEEDS):
-            old, new, test, unseen, _, _ = draw(*parts, seed)
-            head = LGBMClassifier(**TREES).fit(*old)
-            protect = with_near_copies(old[0], seed)
-            models = [model for _, model in updates(head, old, new, protect)]
-            results.append(
-                [100 * model.score(*test) for model in (head, *models)]
-                + [
-                    100 * (model.score(*unseen) - head.score(*unseen))
-                    for model in models
-                ]
-                + [
-                    np.sum(model.predict(protect) != head.predict(protect))
-                    for model in models
-                ]
-            )
-        *scores, ours, theirs = np.array(results).T
-        cells = (mean_and_spread(values, ".1f") for values in scores)
-        print_row(name, *cells, f"{ours.mean():.0f} / {theirs.mean():.0f}")
+            old, new, test, old_test, alike, unseen = draw(*parts, seed)
+            head, protect = clone(LINEAR).fit(*old), with_near_copies(old[0], seed)
+            for method, model in updates(head, old, new, protect):
+                cells[method].append(error_ratio(model, head, *test))
+                cells[f"{method}, unseen old rows"].append(
+                    error_ratio(model, head, *old_test)
+                )
+                drifts[method].append(
+                    largest_and_median_drift(model, head, protect, old_test[0])
+                )
+            for method, model in updates(head, old, alike, protect):
+                cells[f"alike: {method}"].append(error_ratio(model, head, *unseen))
+        print_row(name, *(mean_and_spread(cells[k], ".2f") for k in methods + others))
+    print_header("method", "worst protected row", "median unseen old row")
+    for method, values in drifts.items():
+        protected, unseen = np.transpose(values)
+        print_row(method, f"{protected.max():.2g}", mean_and_spread(unseen, ".3f"))
 
 
 def size():
@@ -187,4 +157,4 @@ def size():
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
-    run_cases(regression, classification, size)
+    run_cases(regression, size)

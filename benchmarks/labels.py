@@ -1,9 +1,5 @@
-"""preserve="labels" beside a refit, where rows outnumber features.
+"""preserve="labels" beside a refit, where rows outnumber features."""
 
-Usage: python benchmarks/labels.py [N_SEEDS for each of the three sizes]
-"""
-
-import sys
 import time
 import warnings
 from functools import partial
@@ -11,7 +7,7 @@ from functools import partial
 import numpy as np
 from fashion import load_features
 from report import mean_and_spread, peak_bytes, print_header, print_row
-from rivals import changed
+from rivals import changed, tuned_refit
 from sklearn.base import clone
 from sklearn.frozen import FrozenEstimator
 from sklearn.linear_model import LogisticRegression
@@ -21,13 +17,9 @@ from threadpoolctl import threadpool_limits
 from skboost import LLBoostClassifier
 from skboost.exceptions import HeadKeptWarning
 
-SIZES = [(1000, 1000), (5000, 2000), (50_000, 5000)]
-
-
-def load(sizes):
-    """Return the 10,000 test images' features, and 50,000 more for the larger sizes."""
-    more = [load_features("resnet-18", "train", 50_000)] if sizes != SIZES[0] else []
-    return joined(*more, load_features("resnet-18", "t10k"))
+# Protected and new rows, and the number of splits.
+SIZES = {(1000, 1000): 10, (5000, 2000): 4}
+METHODS = "convex", "random", "refit, tuned", "refit, C=1"
 
 
 def measure(X, y, sizes, seed):
@@ -46,6 +38,7 @@ def measure(X, y, sizes, seed):
             ),
             val,
         ),
+        (tuned_refit(head, train, val), joined(train, val)),
         (clone(head), joined(train, val)),
     ):
         start = time.process_time()
@@ -68,23 +61,19 @@ if __name__ == "__main__":
     print_header(
         "rows",
         "method",
-        "validation",
+        "new rows",
         "test",
         "flips",
         "unseen rows changed, %",
         "right, now wrong, %",
         "CPU seconds",
-        "time / refit's",
+        "time / the last row's",
         "peak / features",
     )
     warnings.simplefilter("ignore", HeadKeptWarning)
     with threadpool_limits(1):  # LogisticRegression is faster so, on few cores
-        for sizes, n_seeds in zip(
-            SIZES, map(int, sys.argv[1:] or (10, 4, 1)), strict=False
-        ):
-            if not n_seeds:
-                continue
-            X, y = load(sizes)
+        X, y = load_features("resnet-18", "t10k")
+        for sizes, n_seeds in SIZES.items():
             runs = np.array(
                 [list(measure(X, y, sizes, seed)) for seed in range(n_seeds)]
             )
@@ -92,9 +81,7 @@ if __name__ == "__main__":
                 "{:,} + {:,}".format(*sizes)
                 + f", {n_seeds} splits; head {runs[:, 0, -1].mean():.1f}%"
             )
-            for name, run in zip(
-                ("convex", "random", "refit"), runs.transpose(1, 2, 0), strict=True
-            ):
+            for name, run in zip(METHODS, runs.transpose(1, 2, 0), strict=True):
                 gains = (mean_and_spread(gain, "+.2f") for gain in run[:2])
                 print_row(
                     label,

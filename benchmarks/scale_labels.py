@@ -14,6 +14,7 @@ from pathlib import Path
 import numpy as np
 import psutil
 from report import mean_and_spread, print_header, print_row, timed
+from rivals import changed, tuned_refit
 from scale import alone
 from scale_steps import TEST, TRAIN, VALIDATION, Bench, Size, describe
 from sklearn.frozen import FrozenEstimator
@@ -84,27 +85,26 @@ def boost(size, path, device, shifted, cpu_time):
         f"{seconds / floor:.1f}",
         f"{max(readings) / 1e9:.2f}",
         flips,
+        f"{changed(model, bench.head, bench.source.sample(10_000, TEST)[0]):.1f}",
         f"{100 * bench.head.score(*test):.1f} to {100 * model.score(*test):.1f}",
     )
 
 
 def beside_a_refit(seed):
-    """Yield for each model its accuracy on both domains, its flips and its time."""
+    """Yield for each model its accuracy on both domains, its changes and time."""
     source, seeds = SyntheticFeatures(256, 100, 0.86), 3 * seed + np.arange(3)
     old, new = source.sample(20_000, seeds[0]), source.sample(2000, seeds[1], True)
     tests = [source.sample(10_000, seeds[2], shifted) for shifted in (True, False)]
-    head = LogisticRegression(max_iter=1000)
+    head = LogisticRegression(max_iter=1000).fit(*old)
     for model, rows in (
         (head, old),
         (LLBoostClassifier(FrozenEstimator(head), protect=old[0]), new),
-        (
-            LogisticRegression(max_iter=1000),
-            joined(old, new),
-        ),
+        (tuned_refit(head, old, new), joined(old, new)),
     ):
         seconds = timed(model.fit, *rows)[1]
         flips = np.sum(model.predict(old[0]) != head.predict(old[0]))
-        yield *(100 * model.score(*test) for test in tests), flips, seconds
+        scores = (100 * model.score(*test) for test in tests)
+        yield *scores, flips, changed(model, head, tests[1][0]), seconds
 
 
 def main():
@@ -117,7 +117,15 @@ def main():
     parser.add_argument("--new-rows", nargs="*", choices=kinds, default=kinds)
     options = parser.parse_args()
     print(f"Synthetic features, on {alone(describe, options.device)}.")
-    names = "seconds", "floor, s", "x floor", "peak, GB", "flips", "test, %"
+    names = (
+        "seconds",
+        "floor, s",
+        "x floor",
+        "peak, GB",
+        "flips",
+        "unseen changed, %",
+        "test, %",
+    )
     print_header("size", "new rows", *names)
     for size in map(SIZES.get, options.sizes):
         with tempfile.TemporaryDirectory() as folder:
@@ -126,7 +134,8 @@ def main():
                 how = options.device, kind == "shifted", options.cpu_time
                 print_row(size, kind, *alone(boost, size, path, *how))
     if options.refit:
-        print_header("model", "shifted, %", "old domain, %", "flips", "seconds")
+        names = "flips", "unseen changed, %", "seconds"
+        print_header("model", "shifted, %", "old domain, %", *names)
         runs = np.array([list(beside_a_refit(seed)) for seed in range(3)])
         for name, run in zip(
             ("head", "LLBoost", "refit"), runs.transpose(1, 2, 0), strict=True

@@ -124,4 +124,4 @@ TUNING = [
 
 def seeds_of(table):
     """Return the seeds of a table's splits. A large one's test rows vary little."""
-    return range(1 if table in LARGE else 2)
+    return range(1 if table in LARGE else 3)
