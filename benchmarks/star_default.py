@@ -35,7 +35,7 @@ def star(X, classes, seed, **settings):
 # Each method's maker, and the rows of the largest table that it gets.
 METHODS = {
     "star": (star, np.inf),
-    "trees": (rivals.trees, np.inf),
+    "trees": (rivals.trees, 20_000),
     "catboost": (rivals.catboost, np.inf),
     "linear": (rivals.linear, 20_000),
     "no_folds": (partial(star, cv=None), 1500),
@@ -114,7 +114,7 @@ def report_tables(wide, n_rows):
         {"MSE": REGRESSION, "log loss": CLASSIFICATION} | SETS
     ).items():
         items = [table.item for table in tables]
-        cells = (f"{gmean(times.loc[items, rival]):.2f}" for rival in names[:2])
+        cells = times.loc[items, names[:2]].apply(over_seeds)
         print_row(name, *ratios.loc[items].apply(over_seeds), *cells)
 
 

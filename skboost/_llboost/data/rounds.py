@@ -12,7 +12,7 @@ from array_api_compat import is_dask_array
 from scipy import sparse
 
 from skboost._llboost.arrays.backend import HostArray, to_host
-from skboost._llboost.arrays.stored import fetch_rows, is_unread
+from skboost._llboost.arrays.stored import fetch_rows, is_unread, with_known_length
 from skboost._llboost.data.samples import Sample, join_rows, take_rows
 from skboost._llboost.feature_subspace import FeatureSubspace
 from skboost._llboost.subspace.sources import is_table
@@ -59,7 +59,7 @@ def _checksum(protect: Any) -> int | None:
 
 def _some_cells(X: Any) -> Iterator[bytes]:
     if is_dask_array(X):  # rows from all over would cost a pass
-        X = X.blocks[0].compute()
+        X = with_known_length(X.blocks[0])
     elif not hasattr(X, "shape"):
         X = np.array(X, dtype=object)
     n_rows = X.shape[0]

@@ -29,7 +29,7 @@ from skboost._llboost.heads.linear.networks import as_net_input
 from skboost._llboost.links.base import DecisionLink
 
 # The path has this many patches on the straight line from one waypoint to the next.
-N_POINTS = 1024
+N_POINTS = 2**16
 # The points of the whole path that ``change_path_`` keeps.
 N_TRACED = 25
 

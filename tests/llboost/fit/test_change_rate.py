@@ -81,7 +81,8 @@ def test_the_count_allowed_is_the_last_whose_bound_is_within_the_limit(n_rows, l
     assert rate_bound(most, n_rows) <= limit < rate_bound(most + 1, n_rows)
 
 
-def test_the_walk_stops_where_a_test_of_every_point_would():
+def test_the_walk_stops_where_a_test_of_every_point_would(monkeypatch):
+    monkeypatch.setattr(change_rate, "N_POINTS", 1024)
     rng, shares = np.random.default_rng(0), np.arange(1, 1025) / 1024
     for _ in range(30):
         start, end = rng.normal(1, 1, size=(2, 100))
