@@ -143,11 +143,12 @@ def best_at(results, rate):
 
 
 def compare(head, old, new, test, holdout, unseen, distil, settings, **parameters):
-    """Yield for each limit the gains, the unseen rows changed, and the time."""
+    """Yield for each limit the gains, the unseen rows changed, the time and its use."""
     others = rivals(head, old, new, test, unseen, distil, settings)
     model = LLBoostClassifier(FrozenEstimator(head), protect=old[0], **parameters)
     base, before = 100 * head.score(*test), head.predict(unseen)
-    free = timed(model.fit, *new)[1]
+    free = timed(model.set_params(random_state=0).fit, *new)[1]
+    free_rate = np.mean(model.predict(unseen) != before)
     for limit in (None, *LIMITS):
         seconds = free
         if limit:
@@ -155,25 +156,27 @@ def compare(head, old, new, test, holdout, unseen, distil, settings, **parameter
             seconds = timed(model.fit, *new)[1]
         rate = np.mean(model.predict(unseen) != before)
         gains = 100 * model.score(*test), *(best_at(r, rate) for r in others.values())
-        yield *(np.array(gains) - base), 100 * rate, seconds / free
+        used = rate / limit if limit and free_rate > limit else np.nan
+        yield *(np.array(gains) - base), 100 * rate, seconds / free, used
 
 
 def show(name, runs):
     for limit, run in zip((None, *LIMITS), np.transpose(runs, (1, 2, 0)), strict=True):
-        gains = (mean_and_spread(values, "+.1f") for values in run[:3])
+        gains = (mean_and_spread(values, "+.2f") for values in run[:3])
         print_row(
             name,
             f"{limit:.0%}" if limit else "none",
             *gains,
             f"{run[3].mean():.2f}",
             f"{run[4].mean():.1f}",
+            f"{np.nanmean(run[5]):.0%}" if limit else "",
         )
         name = ""
 
 
 def header():
     names = "LLBoost", "blend", "distilled", "unseen rows changed, %", "time / no limit"
-    print_header("data", "limit", *names)
+    print_header("data", "limit", *names, "used, where it binds")
 
 
 def feature_problem(seed):
@@ -222,7 +225,7 @@ def tables():
             ]
             show(table.item, runs)
             everything.append(runs)
-        show("mean", np.mean(everything, axis=0))
+        show("mean", np.nanmean(everything, axis=0))
 
 
 if __name__ == "__main__":
