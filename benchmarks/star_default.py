@@ -1,9 +1,8 @@
 """Star's defaults against other models for tables, and what each of its parts brings.
 
-Usage: python benchmarks/star_default.py FOLDER [nets]
+Usage: python benchmarks/star_default.py FOLDER
 
 Each fit's result is kept in FOLDER, so a run that was stopped goes on where it was.
-"nets" adds TabM and RealMLP.
 """
 
 import sys
@@ -40,7 +39,6 @@ METHODS = {
     "linear": (rivals.linear, 20_000),
     "no_folds": (partial(star, cv=None), 1500),
 }
-NETS = {"tabm": (rivals.tabm, 1500), "realmlp": (rivals.realmlp, 1500)}
 # Some members of the default fit, whose weights are fitted again out of fold.
 PARTS = {
     "the nets and the star net": [0, 1, 2, 3, 5],
@@ -64,7 +62,7 @@ def measure(folder, method, table, seed):
 def fit_and_test(method, table, seed):
     """Return the test loss, and the CPU seconds of the fit."""
     X, X_test, y, y_test = table.split(seed)
-    model = (METHODS | NETS)[method][0](X, table.classes, seed)
+    model = METHODS[method][0](X, table.classes, seed)
     with patch.object(procedure, "best_weights", wraps=best_weights) as spy:
         start = time.process_time()
         model.fit(X, y)
@@ -127,17 +125,6 @@ def report_parts(wide):
         print_row(name, *map(over_seeds, sets))
 
 
-def report_nets(folder, n_rows):
-    names = ["star", *NETS, "catboost"]
-    print_header("loss / trees", *names)
-    for table in SETS["the 24"]:
-        if n_rows[table.item] <= NETS["tabm"][1]:
-            base, *losses = (
-                measure(folder, m, table, 0)["loss"] for m in ("trees", *names)
-            )
-            print_row(table.item, *(f"{loss / base:.3f}" for loss in losses))
-
-
 def main(folder):
     tables = [table for each in SETS.values() for table in each]
     n_rows = {table.item: len(table.load()[1]) for table in tables}
@@ -153,8 +140,6 @@ def main(folder):
     wide = results.set_index(["table", "seed", "method"]).unstack(sort=False)
     report_tables(wide, n_rows)
     report_parts(wide)
-    if "nets" in sys.argv[2:]:
-        report_nets(folder, n_rows)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """Other models for tables, at their defaults, with what each needs to take a table.
 
-Three of them need ``pip install pytabkit catboost``.
+CatBoost needs ``pip install catboost``.
 """
 
 import numpy as np
@@ -67,25 +67,3 @@ def catboost(X, classes, seed):
             verbose=0,
         )
     )
-
-
-def tabm(X, classes, seed):
-    from pytabkit import TabM_D_Classifier, TabM_D_Regressor
-
-    kind = TabM_D_Classifier if classes else TabM_D_Regressor
-    return complete(kind(num_emb_type="pwl", **pytabkit_settings(classes, seed)))
-
-
-def realmlp(X, classes, seed):
-    from pytabkit import RealMLP_TD_Classifier, RealMLP_TD_Regressor
-
-    settings = pytabkit_settings(classes, seed)
-    if classes:  # its label smoothing serves accuracy, and costs log loss
-        return complete(RealMLP_TD_Classifier(use_ls=False, **settings))
-    return complete(RealMLP_TD_Regressor(**settings))
-
-
-def pytabkit_settings(classes, seed):
-    """Stop early on the measure that is reported."""
-    metric = "cross_entropy" if classes else "rmse"
-    return {"random_state": seed, "n_threads": 1, "val_metric_name": metric}
