@@ -64,7 +64,7 @@ def random_search(train, val, rank, multiples, batch_sizes, repeats):
 
 def small():
     """T-shirts against shirts: d = 2048, 100 + 100 rows."""
-    X, y = load_features("resnet-50", "t10k")
+    X, y = load_features("resnet-50", "t10k", 5000)
     pair = np.isin(y, (0, 6))
     train, val, _ = split(X[pair], (y[pair] == 6) * 1, 100, 100, seed=0)
     multiples = [1, 4, 16, 64, 256, 1024, 16384]
@@ -81,7 +81,7 @@ def cifar():
 
 def convex():
     """The default fit beside one refit: d = 2048, 300 + 300 rows, ten classes."""
-    X, y = load_features("resnet-50", "t10k")
+    X, y = load_features("resnet-50", "t10k", 5000)
     print_header(
         "threads", "refit, s", "frozen head", "ratio", "unfitted head", "ratio"
     )
