@@ -1,10 +1,12 @@
 """A few rows whose squared drift stands for the divergence of stored ones."""
 
+from collections.abc import Iterator
 from functools import partial, reduce
+from itertools import islice, starmap
 
 import numpy as np
 
-from skboost._llboost.arrays.backend import Backend, HostArray
+from skboost._llboost.arrays.backend import Array, Backend, HostArray
 from skboost._llboost.arrays.stored import Blocks, Stored
 from skboost._llboost.links.base import Link
 from skboost._llboost.subspace.summary import rows_with_gram
@@ -44,13 +46,7 @@ def _gram(
     """Sum over every ``step``-th row, with a last column of ones."""
     xp, width = backend.xp, weights.shape[1]
     head, gram = backend.asarray(weights), backend.zeros()
-    for rows, block in blocks:
-        first = min(-rows.start % step, block.shape[0])
-        X = backend.asarray(block[first::step, :])
-        X = xp.concat([X, 1 + backend.zeros(X.shape[0], 1)], axis=1)
-        shares = 1 + backend.zeros(X.shape[0])
-        if row_weights is not None:
-            shares = backend.asarray(row_weights[rows][first::step])
+    for X, shares in _samples(blocks, row_weights, step, backend):
         with np.errstate(over="ignore", invalid="ignore"):
             if link.needs_rows:
                 curvature = link.curvature(head @ X[:, :width].T, xp)
@@ -58,3 +54,25 @@ def _gram(
             X *= xp.sqrt(shares)[:, None]
             gram = gram + X.T @ X
     return backend.to_host(gram)
+
+
+def _samples(
+    blocks: Blocks, row_weights: HostArray | None, step: int, backend: Backend
+) -> Iterator[tuple[Array, Array]]:
+    """Yield every ``step``-th row and its weight, ``step`` blocks at a time.
+
+    With few rows, adding to the Gram matrix would cost more than the product.
+    """
+
+    def sample(rows: slice, block: Array) -> tuple[Array, Array]:
+        first = min(-rows.start % step, block.shape[0])
+        X = backend.asarray(block[first::step, :])
+        X = backend.xp.concat([X, 1 + backend.zeros(X.shape[0], 1)], axis=1)
+        if row_weights is None:
+            return X, X[:, -1]
+        return X, backend.asarray(row_weights[rows][first::step])
+
+    samples = starmap(sample, blocks)
+    while some := list(islice(samples, step)):
+        X, shares = map(backend.xp.concat, zip(*some, strict=True))
+        yield X, shares
