@@ -21,6 +21,8 @@ from skboost._llboost.heads.torch.writing import copy_of
 from skboost.exceptions import ConflictError
 
 FEWEST_HELD_OUT, MOST_HELD_OUT = 5, 1000
+# Larger steps learn more, but can go too far to be brought back within max_drift.
+RATE, RATE_UNDER_MAX_DRIFT = 0.03, 0.01
 # The deeper patch must add this share to the last layer's gain.
 LEAST_GAIN = 0.01
 # While the last layer cannot mend it, training goes on in rounds, at a falling rate.
@@ -43,9 +45,10 @@ def patch_deeper(
     weights = list(dict.fromkeys(weights))
 
     lessons = Lessons(request, copy, learned, seed)
+    rate = RATE if request.booster.max_drift is None else RATE_UNDER_MAX_DRIFT
     bar = tqdm(desc="LLBoost, training", unit=" steps", leave=False)
     with training_only(copy.model, weights), bar:
-        trainer = Trainer(weights, lessons.backward, bar)
+        trainer = Trainer(weights, rate, lessons.backward, bar)
         new = _train(trainer, lessons, learned, held_out)
     fitted.n_iter_ = trainer.n_steps
     findings = verify(request, copy, request.deep_promises)

@@ -7,25 +7,30 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-# Adam moves each weight by about its rate, which is this share of the weights' size.
-RATE = 0.01
 STEPS_A_CHECK, PATIENCE, MOST_CHECKS = 10, 3, 100
 # A check counts as progress if the loss falls by this share, and as the end below that.
 PROGRESS, ENOUGH = 0.005, 0.02
 
 
 class Trainer:
-    """Adam on some weights. ``backward`` adds one step's gradients to them."""
+    """Adam on some weights. ``backward`` adds one step's gradients to them.
+
+    A step moves each weight by about ``rate`` times the size of its matrix's weights.
+    """
 
     def __init__(
-        self, weights: Sequence[nn.Parameter], backward: Callable[[], None], bar: Any
+        self,
+        weights: Sequence[nn.Parameter],
+        rate: float,
+        backward: Callable[[], None],
+        bar: Any,
     ) -> None:
         self.weights, self.backward, self.bar, self.n_steps = weights, backward, bar, 0
         # Small steps would be lost in half precision. Otherwise these share the memory.
         self._precise = [
             w.detach().to(torch.promote_types(w.dtype, torch.float)) for w in weights
         ]
-        self._rates = _rates(self._precise)
+        self._rates = [rate * size for size in _sizes(self._precise)]
         groups = [{"params": [p]} for p in self._precise]
         self._adam = torch.optim.Adam(groups, fused=True)
 
@@ -67,8 +72,8 @@ def assign(targets: Sequence[Tensor], values: Sequence[Tensor]) -> None:
         target.detach().copy_(value)
 
 
-def _rates(weights: Sequence[Tensor]) -> list[float]:
-    """Give biases, scales and an adapter's zeros the rate of the usual matrix."""
+def _sizes(weights: Sequence[Tensor]) -> list[float]:
+    """Give biases, scales and an adapter's zeros the size of the usual matrix."""
     sizes = [w.square().mean().sqrt().item() * (w.ndim > 1) for w in weights]
     usual = median([size for size in sizes if size] or [0.1])
-    return [RATE * (size if size > usual / 10 else usual) for size in sizes]
+    return [size if size > usual / 10 else usual for size in sizes]
