@@ -17,7 +17,7 @@ from tails import SHIFTS, fit_head, pixels, resnet, shifted_images
 from torch import nn
 
 from skboost import LLBoostClassifier
-from skboost._llboost.heads.torch import inputs, training
+from skboost._llboost.heads.torch import deep, inputs, lessons, training
 from skboost.nn import boost_model
 
 N_PROTECTED, N_NEW, SEEDS = 3000, 600, range(3)
@@ -119,11 +119,21 @@ def cost():
 
         return call
 
+    def mended(*arguments, mend=deep._mended):
+        spent["tuning"] = spent["steps"]  # any later steps serve the guarantee
+        return mend(*arguments)
+
     with ExitStack() as stack:
-        # Distillation too needs the old outputs, and training with early stopping.
-        for owner, name in ((inputs, "_stored"), (training.Trainer, "learn")):
+        stack.enter_context(patch.object(deep, "_mended", mended))
+        # Without the guarantee, the same fine-tuning still needs the old outputs, its
+        # steps, and the held-out loss that stops them.
+        for owner, name in (
+            (inputs, "_stored"),
+            (training.Trainer, "_step"),
+            (lessons.Lessons, "loss_of"),
+        ):
             stack.enter_context(
-                patch.object(owner, name, clocked("tuning", getattr(owner, name)))
+                patch.object(owner, name, clocked("steps", getattr(owner, name)))
             )
         model = nn.Sequential(front, tail)
         _, booster = clocked("all", boost_model)(
