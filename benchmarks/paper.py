@@ -11,6 +11,7 @@ import numpy as np
 from fashion import load_features
 from paper_controls import best_normal_draw, leading_directions
 from report import mean_and_spread, print_header, print_row, run_cases, timed
+from rivals import changed
 from sklearn.base import clone
 from sklearn.frozen import FrozenEstimator
 from sklearn.linear_model import RidgeClassifierCV
@@ -83,9 +84,8 @@ def changes(after, before):
 
 def print_comparisons(problems):
     """Print each problem's head, then what each of its methods changes."""
-    print_header(
-        "problem", "method", "train", "validation", "test", "rose / fell", "flips"
-    )
+    names = "train", "validation", "test", "rose / fell", "flips", "unseen changed, %"
+    print_header("problem", "method", *names)
     for name, (trials, methods) in problems.items():
         before, after, flips = [], defaultdict(list), defaultdict(list)
         for seed, head, rows in trials:
@@ -94,12 +94,13 @@ def print_comparisons(problems):
             for method, fit in methods.items():
                 model = fit(head, rows, seed)
                 after[method].append(accuracies(model, rows))
-                flips[method].append((model.predict(rows[0][0]) != labels).sum())
+                n_flips = (model.predict(rows[0][0]) != labels).sum()
+                flips[method].append((n_flips, changed(model, head, rows[2][0])))
         levels = (mean_and_spread(part, ".1f") for part in np.transpose(before))
-        print_row(name, "head", *levels, "", "")
+        print_row(name, "head", *levels, "", "", "")
         for method in methods:
-            n_flips = f"{np.mean(flips[method]):.1f}"
-            print_row("", method, *changes(after[method], before), n_flips)
+            means = (f"{mean:.1f}" for mean in np.mean(flips[method], axis=0))
+            print_row("", method, *changes(after[method], before), *means)
 
 
 def solvers(rank, names=("random", "convex")):
