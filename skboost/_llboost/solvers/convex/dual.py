@@ -123,4 +123,6 @@ def smallest_clash(kernel: HostArray, gaps: HostArray) -> HostArray:
     energy, vectors = np.linalg.eigh(kernel)
     normals = (vectors * np.sqrt(np.maximum(energy, 0)))[:, energy > 1e-9].T
     system = np.vstack([normals, gaps / gaps.max()])
-    return nnls(system, np.r_[np.zeros(len(normals)), 1], maxiter=30 * len(gaps))[0]
+    # Before 1.15, SciPy cycles on rounding above its fixed tolerance, so aim low.
+    goal = np.r_[np.zeros(len(normals)), 2.0**-12]
+    return nnls(system, goal, maxiter=30 * len(gaps))[0] / goal[-1]
