@@ -13,7 +13,8 @@ DEVICE = array_api_strict.Device("device1")
 class StrictBackend(backend.Backend):
     def to_host(self, array):
         assert array.device == self.device
-        return np.from_dlpack(array.to_device(array_api_strict.Device("CPU_DEVICE")))
+        on_host = array.to_device(array_api_strict.Device("CPU_DEVICE"))
+        return np.from_dlpack(on_host).copy()  # as CuPy's get does
 
 
 def open_strict(_, seed):

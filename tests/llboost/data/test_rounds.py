@@ -114,7 +114,8 @@ def test_rounds_may_bring_their_own_categories(library):
         return X, size + 5 * (town == "c")
 
     X, y = week("a", "b")
-    head = HistGradientBoostingRegressor(max_iter=3).fit(X, y)
+    head = HistGradientBoostingRegressor(max_iter=3, categorical_features=["town"])
+    head.fit(X, y)
     model = booster_for(FrozenEstimator(head), protect=X, kernel="laplacian", gamma=30)
     model.partial_fit(*week("c")).partial_fit(*week("d", "a", "c"))
     assert "Categorical" in repr(model._rounds["X"]["town"].dtype)

@@ -19,6 +19,7 @@ from sklearn.pipeline import make_pipeline, make_union
 from sklearn.preprocessing import OneHotEncoder, OrdinalEncoder
 from skrub import TableVectorizer
 from xgboost import XGBRegressor
+from xgboost import __version__ as xgboost_version
 
 from skboost import LLBoostRegressor
 from skboost._llboost.heads import objectives
@@ -84,12 +85,15 @@ FORMS = {
     "polars": lambda t: pl.DataFrame({"shop": SHOP, "size": SIZE, "town": TOWN}),
 }
 
+# Before 3.1, XGBoost itself reads the codes and not the categories.
+RECODES = tuple(map(int, xgboost_version.split(".")[:2])) >= (3, 1)
+
 
 @pytest.mark.filterwarnings("ignore:X does not have valid feature names")
 @pytest.mark.parametrize(
     ("model", "forms"),
     [
-        (xgboost(), "other order, nullable, float32, codes"),
+        (xgboost(), "other order, " * RECODES + "nullable, float32, codes"),
         (lightgbm(), "floats, other order, nullable, codes"),
         (
             catboost(cat_features=["shop", "town"]),
@@ -105,7 +109,9 @@ def test_a_tables_types_do_not_matter(model, forms):
         served = FORMS[form](TABLE)
         assert_array_equal(model.predict(served), model.predict(TABLE), form)
         assert_array_equal(patched.predict(served), patched.predict(TABLE), form)
-    one = TABLE[100:101].assign(shop=pd.Categorical(SHOP[100:101]))
+    one = TABLE[100:101]
+    if RECODES or not isinstance(model, XGBRegressor):
+        one = one.assign(shop=pd.Categorical(SHOP[100:101]))
     assert patched.predict(one) == pytest.approx(patched.predict(TABLE)[100])
 
 

@@ -273,7 +273,8 @@ def test_a_skorch_net_comes_back_as_one():
     ).initialize()
     before = net.predict(OLD)
     patched, _ = boost_model(net, *DATA, unfreeze="0")
-    assert patched.score(NEW[150:], Y[150:]) > 0.7 > net.score(NEW[150:], Y[150:])
+    test = NEW[150:], Y[150:].numpy()
+    assert patched.score(*test) > 0.7 > net.score(*test)
     assert_array_equal(net.predict(OLD), before)
     assert_array_equal(patched.predict(OLD[:200]), before[:200])
     assert patched.optimizer_.param_groups[0]["params"][0] is patched.module_[0].weight
