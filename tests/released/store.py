@@ -4,15 +4,24 @@ import importlib
 import inspect
 import pickle
 import sys
+from contextlib import suppress
 from pathlib import Path
 
+import lightgbm as lgb
 import numpy as np
 import pandas as pd
 import torch
+import xgboost as xgb
+from catboost import CatBoostClassifier
 from scipy import sparse
 from sklearn.base import clone, is_classifier
+from sklearn.compose import TransformedTargetRegressor
 from sklearn.cross_decomposition import PLSRegression
-from sklearn.ensemble import HistGradientBoostingRegressor, RandomForestClassifier
+from sklearn.ensemble import (
+    GradientBoostingClassifier,
+    HistGradientBoostingRegressor,
+    RandomForestClassifier,
+)
 from sklearn.frozen import FrozenEstimator
 from sklearn.linear_model import LogisticRegression, Ridge
 from sklearn.model_selection import FixedThresholdClassifier
@@ -28,7 +37,10 @@ import skboost
 import skboost.nn
 
 MODULES = ["", ".nn", ".theory", ".datasets", ".plotting"]
-METHODS = ["predict", "predict_proba", "decision_function"]
+METHODS = ["predict", "predict_proba", "decision_function", "predict_interval"]
+LGB = {"n_estimators": 4, "min_child_samples": 2, "verbose": -1, "n_jobs": 1}
+XGB = {"n_estimators": 4, "enable_categorical": True, "n_jobs": 1}
+CAT = {"iterations": 4, "verbose": 0, "thread_count": 1, "allow_writing_files": False}
 
 rng = np.random.default_rng(0)
 X = rng.normal(size=(200, 30))
@@ -135,25 +147,94 @@ def cases_of_format_2():
     }
 
 
-def rounds():
+def cases_of_format_3():
+    """Return cases whose first rows, if a fourth entry counts any, must be fixed."""
+    table, prices = shops()
+    numbers, positive = X[:, :3], X[:, 0] + X[:, 1] > 0
+    labels, few = np.array(list("abc"))[LABELS[:120]], {"trees": True, "max_trees": 4}
+    cats = CatBoostClassifier(cat_features=["shop", "town"], **CAT)
+    stages = GradientBoostingClassifier(n_estimators=4, random_state=0)
+    scaled = make_pipeline(StandardScaler(), lgb.LGBMClassifier(**LGB))
+    logs = TransformedTargetRegressor(Ridge(), func=np.log, inverse_func=np.exp)
+    trees = {
+        "LightGBM": (lgb.LGBMRegressor(**LGB), table, prices),
+        "XGBoost": (xgb.XGBClassifier(**XGB), table, LABELS[:120]),
+        "CatBoost": (cats, table, labels),
+        "stages": (stages, numbers, positive),
+        "bins": (HistGradientBoostingRegressor(max_iter=4), table, prices),
+        "a forest": (RandomForestClassifier(5, random_state=0), numbers, positive),
+        "a threshold": (
+            FixedThresholdClassifier(scaled, threshold=0.3),
+            numbers,
+            positive,
+        ),
+        "logarithms": (logs, numbers, np.exp(X[:, 0] ** 2 / 3)),
+        "two outputs": (Ridge(), numbers, numbers[:, :2] ** 2),
+    }
+    found = {
+        f"trees of {name}": (*booster(*case, **few), 12) for name, case in trees.items()
+    }
+    for name, native in {
+        "LightGBM": lgb.LGBMClassifier(**LGB).fit(table[OLD], prices[OLD] > 1).booster_,
+        "XGBoost": xgb.XGBClassifier(**XGB).fit(table, prices > 2).get_booster(),
+    }.items():
+        wrapped = skboost.wrap_booster(native, ["low", "high"])
+        model = skboost.LLBoostClassifier(
+            wrapped, protect=table[OLD], random_state=0, **few
+        )
+        targets = np.where(prices[NEW] > 1, "high", "low")
+        found[f"booster of {name}"] = model, table[NEW], targets, 12
+    unseen = {"holdout": rng.normal(size=(300, 30)), "max_change_rate": 0.2}
+    return found | {
+        "holdout": booster(LogisticRegression(), X, positive, **unseen),
+        "star of trees": star(skboost.StarEnsembleRegressor, VALUES, trees=True),
+        "star of classes and trees": star(
+            skboost.StarEnsembleClassifier, labels, rows=table, trees=True
+        ),
+    }
+
+
+def fitted(model, X, y, n_fixed=0):
+    fixes = {"must_fix": np.arange(len(y)) < n_fixed} if n_fixed else {}
+    return record(model.fit(X, y, **fixes), X, y, fixes)
+
+
+def rounds(head, **parameters):
     """Return a model after two rounds, a third round, and the rows that it fixed."""
-    model, X_new, y_new = booster(LogisticRegression(), X, LABELS)
+    model, X_new, y_new = booster(head, X, LABELS, **parameters)
     wrong = np.flatnonzero(model.estimator.predict(X_new) != y_new)[:3]
     model.partial_fit(X_new[wrong], y_new[wrong], must_fix=True)
     model.partial_fit(X_new[40:100], y_new[40:100])
     return pickle.dumps(model), (X_new[100:], y_new[100:]), (X_new[wrong], y_new[wrong])
 
 
-def report():
+def report(**options):
     before, after = (Ridge(alpha).fit(X, VALUES) for alpha in (1, 100))
-    changes = skboost.compare_models(before, after, X, pd.Series(VALUES, name="price"))
-    return pickle.dumps(changes), dict(vars(changes)), repr(changes)
+    y = pd.Series(VALUES, name="price")
+    changes = skboost.compare_models(before, after, X, y, **options)
+    fields = {name: v for name, v in vars(changes).items() if name != "segments"}
+    return pickle.dumps(changes), fields, repr(changes)
 
 
-def record(model, X, y):
-    outputs = {m: getattr(model, m)(X) for m in METHODS if hasattr(model, m)}
-    fitted = [name for name in vars(model) if name.endswith("_")]
-    return pickle.dumps(model), X, y, outputs, fitted
+def record(model, X, y, fixes=None):
+    outputs = {}
+    for method in METHODS:
+        # An ensemble without folds has no intervals.
+        with suppress(AttributeError, ValueError):
+            outputs[method] = getattr(model, method)(X)
+    assert "predict" in outputs
+    return {
+        "pickle": pickle.dumps(model),
+        "X": X,
+        "y": y,
+        "fixes": fixes or {},
+        "outputs": outputs,
+        "attributes": [name for name in vars(model) if name.endswith("_")],
+        "rules": [
+            (r.position, r.change, [dict(vars(c)) for c in r.conditions])
+            for r in getattr(model, "rules_", ())
+        ],
+    }
 
 
 def signatures():
@@ -179,10 +260,16 @@ def signatures():
 
 if __name__ == "__main__":
     version = int(sys.argv[2])
-    unfitted = cases() | (cases_of_format_2() if version > 1 else {})
-    models = {
-        name: record(model.fit(X, y), X, y) for name, (model, X, y) in unfitted.items()
-    }
+    unfitted, later_rounds, reports = cases(), [], []
+    if version >= 2:
+        unfitted |= cases_of_format_2()
+        later_rounds.append(rounds(LogisticRegression()))
+        reports.append(report())
+    if version >= 3:
+        unfitted |= cases_of_format_3()
+        later_rounds.append(rounds(lgb.LGBMClassifier(**LGB), max_trees=4))
+        reports.append(report(by=LABELS, scoring="neg_mean_absolute_error"))
+    models = {name: fitted(*case) for name, case in unfitted.items()}
     data = (X[OLD], None), (X[NEW], LABELS[NEW])
     of_a_network = skboost.nn.boost_model(network(), *data)[1]
     features = skboost.nn.extract_features(network(), data[1])[0]
@@ -196,7 +283,7 @@ if __name__ == "__main__":
         "models": models,
         "subspaces": subspaces,
         "signatures": signatures(),
-        "rounds": [rounds()] if version > 1 else [],
-        "reports": [report()] if version > 1 else [],
+        "rounds": later_rounds,
+        "reports": reports,
     }
     Path(sys.argv[1]).write_bytes(pickle.dumps(stored))

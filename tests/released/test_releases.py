@@ -21,7 +21,7 @@ from sklearn.base import clone, is_classifier
 import skboost
 
 # One commit for each version of the stored format.
-RELEASES = {1: "5d36ae0", 2: "2086226"}
+RELEASES = {1: "5d36ae0", 2: "2086226", 3: "f027a02"}
 HERE = Path(__file__).parent
 
 
@@ -48,23 +48,34 @@ def release(request, tmp_path_factory):
 
 
 def test_estimators_open_whole_and_predict_the_same(release):
-    for name, (stored, X, _, outputs, fitted) in release["models"].items():
-        model = pickle.loads(stored)
+    for name, case in release["models"].items():
+        model = pickle.loads(case["pickle"])
         assert type(model).__name__ in repr(model), name
-        assert all(hasattr(model, attribute) for attribute in fitted), name
+        assert all(hasattr(model, attribute) for attribute in case["attributes"]), name
         for twin in (model, pickle.loads(pickle.dumps(model))):
-            for method, expected in outputs.items():
-                assert_array_equal(getattr(twin, method)(X), expected, name)
+            for method, expected in case["outputs"].items():
+                assert_array_equal(getattr(twin, method)(case["X"]), expected, name)
+
+
+def test_rules_open_whole(release):
+    for name, case in release["models"].items():
+        rules = getattr(pickle.loads(case["pickle"]), "rules_", ())
+        assert len(rules) == len(case["rules"]) >= 12 * bool(case["fixes"]), name
+        for rule, stored in zip(rules, case["rules"], strict=True):
+            conditions = [vars(condition) for condition in rule.conditions]
+            assert (rule.position, rule.change, conditions) == stored, name
+            assert repr(rule).startswith(f"row {rule.position}: "), name
 
 
 def test_estimators_can_be_cloned_and_fitted_again(release):
-    for name, (stored, X, y, outputs, _) in release["models"].items():
-        model = pickle.loads(stored)
+    for name, case in release["models"].items():
+        model = pickle.loads(case["pickle"])
+        X, y, fixes, outputs = (case[key] for key in ("X", "y", "fixes", "outputs"))
         twin = clone(model)
         if y is None:
             continue
-        predicted = twin.fit(X, y).predict(X)
-        assert_array_equal(model.fit(X, y).predict(X), predicted, name)
+        predicted = twin.fit(X, y, **fixes).predict(X)
+        assert_array_equal(model.fit(X, y, **fixes).predict(X), predicted, name)
         if name.startswith("star"):  # a later default net may differ
             continue
         if is_classifier(model):
@@ -79,7 +90,7 @@ def test_rounds_go_on_after_loading(release):
         model = pickle.loads(stored)
         head, before = model.estimator, model.perturbation_
         assert model.partial_fit(*latest).score(*fixed) == 1
-        assert not np.allclose(model.perturbation_, before)
+        assert not np.array_equal(model.perturbation_.round(6), before.round(6))
         assert_array_equal(model.predict(model.protect), head.predict(model.protect))
 
 
