@@ -10,7 +10,7 @@ from collections import defaultdict
 from functools import partial
 
 import numpy as np
-from defaults import Table, read
+from defaults import Table
 from kernel import CLASSIFICATION, REGRESSION, TREES, draw, segments
 from lightgbm import LGBMClassifier, LGBMRegressor
 from report import mean_and_spread, print_header, print_row, run_cases
@@ -160,44 +160,6 @@ def digits():
         )
 
 
-def fixes():
-    """Twenty errors of a credit model are fixed. Then each number moves by ±2%."""
-    frame = read(Table("modeldata", "credit_data", "Status"))
-    X, y = frame.drop(columns="Status"), frame["Status"].to_numpy(str)
-    numbers = list(X.select_dtypes("number"))
-    X = X.astype({name: float if name in numbers else "category" for name in X})
-    results = defaultdict(list)
-    for seed in range(10):
-        rng = np.random.default_rng(seed)
-        old, reported, unseen = np.split(rng.permutation(len(y)), [2500, 2800])
-        head = LGBMClassifier(**TREES).fit(X.iloc[old], y[old])
-        wrong = reported[head.predict(X.iloc[reported]) != y[reported]][:20]
-        rows, both = (X.iloc[wrong], y[wrong]), np.r_[old, wrong]
-        kernel = patch(head, X.iloc[old], kernel="laplacian")
-        more = clone(head).set_params(n_estimators=30, min_child_samples=1)
-        models = {
-            "trees": patch(head, X.iloc[old]).fit(*rows, must_fix=True),
-            "kernel": kernel.fit(*rows, must_fix=True),
-            "refit": clone(head).fit(
-                X.iloc[both], y[both], 1 + 9 * np.isin(both, wrong)
-            ),
-            "continued": more.fit(*rows, init_model=head.booster_),
-        }
-        near = X.iloc[np.repeat(wrong, 20)].copy()
-        near[numbers] *= 1 + 0.02 * rng.choice([-1, 1], near[numbers].shape)
-        for method, model in models.items():
-            right = model.score(*rows), model.score(near, np.repeat(y[wrong], 20))
-            shares = (changed(model, head, X.iloc[each]) for each in (old, unseen))
-            results[method].append([*np.multiply(100, right), *shares])
-        results["cuts"] += [len(rule.conditions) for rule in models["trees"].rules_]
-    print(f"\nConditions in a rule: {mean_and_spread(results.pop('cuts'), '.1f')}")
-    print_header("", "% fixed", "% that hold", "% of protected changed", "% of unseen")
-    for method, rows in results.items():
-        print_row(
-            method, *(mean_and_spread(each, ".1f") for each in np.transpose(rows))
-        )
-
-
 def cpu_seconds(function, *arguments):
     start = time.process_time()
     function(*arguments)
@@ -262,4 +224,4 @@ def million_labels():
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
-    run_cases(tuned, fresh, digits, fixes, size, kernel_size, million, million_labels)
+    run_cases(tuned, fresh, digits, size, kernel_size, million, million_labels)

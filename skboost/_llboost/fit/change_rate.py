@@ -9,7 +9,7 @@ any of them may be returned.
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import cached_property
-from itertools import pairwise
+from itertools import chain, pairwise
 from typing import Any
 
 import numpy as np
@@ -100,7 +100,9 @@ def hold_back(
     scores = [holdout.scores(each.step) for each in path]
     if limit is not None and patch.step is not None:
         most = most_changes(holdout.n_rows, limit)
-        passed = _passing(path, scores, holdout, most)
+        # Each of the narrower ones changes only rows that the one before it does. So
+        # the widest that passes is the one at which tests from the narrowest would end.
+        passed = chain(_passing(path, scores, holdout, most), solver.narrower(path[0]))
         patch = _boldest(solver, path, passed, holdout, most)
     n_changed = holdout.count(patch.model)
     return patch, {
@@ -137,7 +139,7 @@ def _boldest(
     most: int,
 ) -> Patch:
     """Return the first that passes as a real model too: rounding may tip a row."""
-    job = solver.job
+    job, found = solver.job, path[0]
     for found in passed:
         # A short step may gain too little to show on the new rows, but must not lose.
         loses = job.judge.of_model(found.step) < job.judge.baseline
@@ -149,8 +151,8 @@ def _boldest(
             found = replace(found, model=model, findings=findings)
         if not found.findings.broken and holdout.count(found.model) <= most:
             return found
-    if job.fix is not None and path[0].step is not None:
-        n_changed = holdout.count(job.head.patched(path[0].step))
+    if job.fix is not None and found.step is not None:
+        n_changed = holdout.count(job.head.patched(found.step))
         raise conflicts.too_many_changes(job, n_changed, holdout.n_rows, most)
     return unchanged(solver, replace(path[-1], reason="change_rate"))
 

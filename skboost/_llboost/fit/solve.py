@@ -102,3 +102,7 @@ class Solver(ABC):
         latest.
         """
         yield Patch()
+
+    def narrower(self, patch: Patch) -> Iterator[Patch]:
+        """Yield the first waypoint's fixes again, each within less than the last."""
+        yield from ()

@@ -20,6 +20,7 @@ from skboost._llboost.fit.solve import Patch, Solver
 from skboost._llboost.heads.trees.head import TreesHead
 from skboost._llboost.links.base import DecisionLink
 from skboost._llboost.solvers.trees.boosting import Boosting
+from skboost._llboost.solvers.trees.boxes import NARROWINGS
 from skboost._llboost.solvers.trees.fixing import Fixer, Inseparable
 from skboost._llboost.solvers.trees.problem import NewTable, ProtectedTable, TreeProblem
 from skboost._llboost.solvers.trees.selection import choose_rounds
@@ -57,9 +58,8 @@ class TreesSolver(Solver):
         copies = group_rows(np.vstack([table, self.head.protected.matrix]))
         own, old = np.split(copies, [len(table)])
         self.has_room = not (self.guarantee.keeps_outputs and np.isin(own, old).all())
-        self.problem = TreeProblem(
-            job.link, learned, self._protected(old), self.head.reader.categorical
-        )
+        kinds = self.head.reader.categorical, self.head.wording.encoded()
+        self.problem = TreeProblem(job.link, learned, self._protected(old), *kinds)
         self._rounds: list[Round] = []
 
     def learn(self) -> Patch:
@@ -114,9 +114,16 @@ class TreesSolver(Solver):
         """
         path = self._path(fixes=self.job.fix is not None)
         steps = [next(path)]
+        if self.job.fix is not None:  # a spare lead is worth more than a wide box
+            steps = [next(path)]
         if self.head.classes is None and self.job.settings.max_drift is None:
             steps += list(path)[:-1]
         return (self._with_step(patch, step) for step in steps)
+
+    def narrower(self, patch: Patch) -> Iterator[Patch]:
+        if (step := patch.step) is not None:
+            for level in range(len(NARROWINGS)):
+                yield replace(patch, step=self._fixer.narrowed(step, level))
 
     def _boost(self, n_rounds: int) -> Iterator[HostArray]:
         """Learn from all the new rows, and yield their scores after each round."""

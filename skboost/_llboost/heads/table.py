@@ -81,14 +81,23 @@ class Columns:
             )
         wanted = np.arange(self.n_columns) if only is None else np.asarray(only, int)
         words = np.isin(wanted, list(self.categories))
+        numbers = self._numbers(table, wanted[~words])
+        if not math.isnan(self.layout.gap):
+            numbers[np.isnan(numbers)] = self.layout.gap
         if not words.any():
-            return self._numbers(table, wanted)
+            return numbers
         cells = np.empty((table.shape[0], len(wanted)))
-        cells[:, ~words] = self._numbers(table, wanted[~words])
+        cells[:, ~words] = numbers
         for place, j in zip(np.flatnonzero(words), wanted[words].tolist(), strict=True):
-            index = {value: k for k, value in enumerate(self.categories[j])}
-            cells[:, place] = [index.get(v, math.nan) for v in self._values(table, j)]
+            cells[:, place] = self.codes(j, self._values(table, j))
         return cells
+
+    def codes(self, j: int, values: list[Any]) -> HostArray:
+        """Return each value's index among a column's categories, or NaN."""
+        index = {value: k for k, value in enumerate(self.categories[j])}
+        if self.layout.as_text:
+            values = [None if value is None else str(value) for value in values]
+        return np.array([index.get(value, math.nan) for value in values], dtype=float)
 
     def _numbers(self, table: Any, wanted: HostArray) -> HostArray:
         layout = self.layout
@@ -108,8 +117,6 @@ class Columns:
         with np.errstate(over="ignore"):
             numbers = numbers.astype(precision)
         numbers[numbers == precision(layout.missing)] = np.nan
-        if not math.isnan(layout.gap):
-            numbers[np.isnan(numbers)] = layout.gap
         return numbers.astype(np.float64, copy=False)
 
     def _values(self, table: Any, j: int) -> list[Any]:

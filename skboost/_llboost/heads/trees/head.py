@@ -4,12 +4,14 @@ from collections.abc import Iterator
 from typing import Any, ClassVar, Self
 
 import numpy as np
+from scipy import sparse
 
 from skboost._llboost.arrays.backend import HostArray, cpu_backend
 from skboost._llboost.arrays.rows import precision_of
 from skboost._llboost.constraints.base import Outputs
 from skboost._llboost.data.samples import Sample, take_rows
 from skboost._llboost.data.settings import Settings
+from skboost._llboost.heads import wrappers
 from skboost._llboost.heads.base import Head, HeadRows, ProtectedRows
 from skboost._llboost.heads.scores import ScoredModel
 from skboost._llboost.heads.table import Columns
@@ -20,9 +22,6 @@ from skboost._llboost.heads.trees.writers import writer_for
 from skboost._llboost.links.base import Link
 from skboost._llboost.solvers.trees.problem import spread_out
 from skboost._llboost.solvers.trees.tree import AddedTrees
-
-# The most values of a column that are told apart, beside those that the model holds.
-MAX_CATEGORIES = 1000
 
 
 class TreesHead(Head):
@@ -47,14 +46,16 @@ class TreesHead(Head):
         self.response = scored.response
 
         inputs = scored.inputs(protected.X), scored.inputs(new.X)
-        columns = Columns.fit(self._writer.layout(), *inputs, most=MAX_CATEGORIES)
+        columns = Columns.fit(self._writer.layout(), *inputs)
         columns.check_any_free()
         used = choose_columns(columns.free, *inputs, new.marks("must_fix"))
         n_bytes = 12 * len(used) * (len(protected) + len(new))
         cpu_backend(0).require_memory(
             "Adding trees on these rows", n_bytes, "Protect fewer rows."
         )
-        self.reader = self._writer.reader(columns, used)
+        self.reader = self._writer.reader(columns, used, sparse.issparse(inputs[1]))
+        steps = wrappers.all_transformers(model)
+        self.wording = Wording(steps, self.reader, protected.X, new.X)
         self.protected = ProtectedRows(protected, protected.X, self.reader(inputs[0]))
         self.new = self.read(new)
 
@@ -130,14 +131,15 @@ class TreesHead(Head):
         )
         must_fix = sample.marks("must_fix")
         fixed = np.flatnonzero(must_fix | sample.marks("stay_right"))
-        wording, rules = Wording(self._scored, self.reader, self.protected.X), Rules()
+        worded = self.wording.conditions([each.box for each in boxes.values()])
+        conditions, rules = dict(zip(boxes, worded, strict=True)), Rules()
         names = range(self.n_outputs) if self.classes is None else self.classes.tolist()
         for row, position in enumerate(sample.places(fixed).tolist()):
             if box := boxes.get(row):
                 change = {names[t.output]: float(t.values.sum()) for t in box.trees}
                 moved = {name: value for name, value in change.items() if value}
                 total = moved if self.n_outputs > 1 else sum(moved.values())
-                rules.append(Rule(position, wording.conditions(box.box), total))
+                rules.append(Rule(position, conditions[row], total))
             elif must_fix[fixed[row]]:
                 rules.append(Rule(position, (), 0.0))
         return rules

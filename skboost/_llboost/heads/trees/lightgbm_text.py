@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from skboost._llboost.solvers.trees.tree import Cut, Tree
+from skboost._llboost.solvers.trees.tree import Tree
 
 # The bits of a node's decision_type. The next two say which values are missing.
 CATEGORICAL, DEFAULT_LEFT = 1, 2
@@ -40,9 +40,9 @@ def with_trees(
 ) -> str:
     """Return the model with each output's trees, and these pandas categories."""
     trees, _, rest = text.partition(END)
-    first, types = len(re.findall("^Tree=", trees, re.MULTILINE)), missing_types(text)
+    first = len(re.findall("^Tree=", trees, re.MULTILINE))
     in_turn = (tree for each in zip(*outputs, strict=True) for tree in each)
-    added = (_as_text(tree, index, types) for index, tree in enumerate(in_turn, first))
+    added = (_as_text(tree, index) for index, tree in enumerate(in_turn, first))
     # The sizes only speed up loading, and would hide the new trees.
     trees = re.sub("^tree_sizes=.*\n", "", trees, count=1, flags=re.MULTILINE)
     rest = rest.rpartition("\npandas_categorical:")[0]
@@ -50,7 +50,7 @@ def with_trees(
     return f"{trees}{''.join(added)}{END}{rest}\npandas_categorical:{listed}\n"
 
 
-def _as_text(tree: Tree, index: int, types: dict[int, int]) -> str:
+def _as_text(tree: Tree, index: int) -> str:
     children, (counts, means, gains) = tree.children(), tree.statistics()
     inner = list(children)
     leaves = [node for node, cut in enumerate(tree.cuts) if cut is None]
@@ -61,8 +61,9 @@ def _as_text(tree: Tree, index: int, types: dict[int, int]) -> str:
     for cut, pair in zip(cuts, children.values(), strict=True):
         # LightGBM sends the listed categories left, and gaps right.
         pairs.append(pair[::-1] if cut.categories else pair)
-        thresholds.append(len(bitsets) if cut.categories else _threshold(cut))
-        decisions.append(_decision(cut, types[cut.column]))
+        thresholds.append(len(bitsets) if cut.categories else cut.threshold)
+        kind = CATEGORICAL if cut.categories else DEFAULT_LEFT * (not cut.gap_right)
+        decisions.append(kind | NAN << 2)
         if cut.categories:
             bitsets.append(_bitset(cut.categories))
     fields: dict[str, Iterable[Any]] = {
@@ -86,25 +87,6 @@ def _as_text(tree: Tree, index: int, types: dict[int, int]) -> str:
         fields["cat_threshold"] = [word for words in bitsets for word in words]
     lines = (f"{key}={' '.join(map(str, values))}\n" for key, values in fields.items())
     return f"Tree={index}\n{''.join(lines)}is_linear=0\nshrinkage=1\n\n\n"
-
-
-def _threshold(cut: Cut) -> float:
-    """Return the largest float64 that rounds to the cut's float32, or below it.
-
-    A row then takes the same way in either precision.
-    """
-    ours = np.float32(cut.threshold)
-    middle = (float(ours) + float(np.nextafter(ours, np.inf))) / 2
-    return (
-        middle if np.float32(middle) == ours else float(np.nextafter(middle, -np.inf))
-    )
-
-
-def _decision(cut: Cut, missing: int) -> int:
-    if cut.categories:
-        return CATEGORICAL | NAN << 2
-    gap_right = cut.threshold < 0 if missing == NONE else cut.gap_right
-    return DEFAULT_LEFT * (not gap_right) | missing << 2
 
 
 def _bitset(codes: Sequence[int]) -> list[int]:

@@ -19,26 +19,52 @@ LARGEST = 3e38
 
 @dataclass(frozen=True, repr=False)
 class TableReader:
-    """Takes the ``used`` columns, and reads a gap in one of ``zero_gaps`` as 0."""
+    """Reads the ``used`` columns of a last step's rows, as added trees see them.
+
+    Attributes
+    ----------
+    fills : dict or None
+        For some columns, the number that the model does not tell from a missing value.
+        Both are read as that number.
+    ordered : tuple of int
+        The columns of categories whose codes are compared with thresholds.
+    dtype : type
+        The precision in which the returned model compares values with thresholds.
+    """
 
     columns: Columns
     used: HostArray
-    zero_gaps: tuple[int, ...] = ()
+    fills: dict[int, float] | None = None
+    ordered: tuple[int, ...] = ()
+    dtype: type = np.float32
 
     @property
     def categorical(self) -> HostArray:
-        """Mark the table's columns that hold the codes of categories."""
-        return np.isin(self.used, list(self.columns.categories))
+        """Mark the table's columns that are cut by sets of categories."""
+        return np.isin(self.used, list(self.columns.categories.keys() - self.ordered))
 
-    def __call__(self, inputs: Any) -> HostArray:
+    def __call__(self, inputs: Any, dtype: type = np.float32) -> HostArray:
         """Return the table of rows as the model's last step takes them."""
         n_rows = count_rows(inputs)
-        table = np.empty((n_rows, len(self.used)), np.float32, order="F")
+        table: HostArray = np.empty((n_rows, len(self.used)), dtype, order="F")
         for block in block_slices(len(self.used), n_rows):
             cells = self.columns(inputs, self.used[block])
-            cells[np.isnan(cells) & np.isin(self.used[block], self.zero_gaps)] = 0
-            table[:, block] = np.clip(cells, -LARGEST, LARGEST)
+            table[:, block] = self._filled(cells, self.used[block])
         return table
+
+    def column(self, place: int, values: HostArray) -> HostArray:
+        """Return one column of the table, for these values of the last step's."""
+        j = int(self.used[place])
+        if j in self.columns.categories:
+            return self.columns.codes(j, values.tolist()).astype(self.dtype)
+        cells = values.astype(np.float64)[:, None]
+        return self._filled(cells, self.used[[place]])[:, 0].astype(self.dtype)
+
+    def _filled(self, cells: HostArray, columns: HostArray) -> HostArray:
+        if self.fills:
+            fills = [self.fills.get(j, np.nan) for j in columns.tolist()]
+            np.copyto(cells, fills, where=np.isnan(cells))
+        return np.clip(cells, -LARGEST, LARGEST, out=cells)
 
 
 @dataclass(frozen=True, repr=False)
@@ -54,7 +80,8 @@ class TreeCorrection:
 
     def __call__(self, inputs: Any) -> HostArray:
         """Return the correction of each row: (n_rows, n_outputs)."""
-        return self.trees.changes(self.reader(inputs), self.n_outputs).T
+        table = self.reader(inputs, self.reader.dtype)
+        return self.trees.changes(table, self.n_outputs).T
 
 
 def choose_columns(

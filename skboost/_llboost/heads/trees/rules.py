@@ -24,7 +24,9 @@ class Condition:
         if isinstance(value, tuple) and len(value) == 1:
             operator, value = "==" if operator == "in" else "!=", value[0]
         text = f"{self.column} {operator} {value!r}"
-        return f"({text} or missing)" if self.or_missing and operator in "<=>" else text
+        if self.operator == "not in":
+            return text if self.or_missing else f"({text} and not missing)"
+        return f"({text} or missing)" if self.or_missing else text
 
 
 @dataclass(frozen=True, repr=False)

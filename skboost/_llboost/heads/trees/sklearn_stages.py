@@ -44,7 +44,9 @@ def _as_estimator(tree: Tree, model: Any) -> DecisionTreeRegressor:
     nodes = estimator.tree_
     nodes.children_left[:], nodes.children_right[:] = children.T
     nodes.feature[:] = [cut.column if cut else UNDEFINED for cut in tree.cuts]
-    nodes.threshold[:] = [cut.threshold if cut else UNDEFINED for cut in tree.cuts]
+    nodes.threshold[:] = np.array(
+        [c.threshold if c else UNDEFINED for c in tree.cuts], np.float32
+    )
     nodes.value[:, 0, 0] = means / model.learning_rate
     nodes.impurity[:] = squares / counts / model.learning_rate**2
     nodes.n_node_samples[:] = nodes.weighted_n_node_samples[:] = counts

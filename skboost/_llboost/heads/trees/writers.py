@@ -1,9 +1,11 @@
 """How each kind of model reads added trees, and takes them in."""
 
 import copy
+import math
 from dataclasses import replace
-from typing import Any
+from typing import Any, ClassVar
 
+import numpy as np
 from sklearn.ensemble import GradientBoostingClassifier, GradientBoostingRegressor
 
 from skboost._llboost.arrays.backend import HostArray
@@ -19,16 +21,27 @@ from skboost._llboost.solvers.trees.tree import AddedTrees, Cut, Tree
 class Writer:
     """Serves any model, with one of ours that adds the trees to it."""
 
+    #: The precision in which the added trees will compare values with thresholds.
+    dtype: ClassVar[type] = np.float64
+
     def __init__(self, scored: ScoredModel) -> None:
         self.scored = scored
 
     def layout(self) -> Layout:
         """Return how the added trees will read their columns."""
-        return self.scored.objective.layout
+        return replace(self.scored.objective.layout, float32=self.dtype is np.float32)
 
-    def reader(self, columns: Columns, used: HostArray) -> TableReader:
+    def reader(self, columns: Columns, used: HostArray, is_sparse: bool) -> TableReader:
         """Return what makes a table in which the added trees see no more than that."""
-        return TableReader(columns, used)
+        layout = columns.layout
+        same = [0.0] * (is_sparse and layout.absent_is_gap) + [
+            layout.missing,
+            layout.gap,
+        ]
+        fill = next((value for value in same if not math.isnan(value)), None)
+        numeric = set(used.tolist()) - set(columns.categories)
+        fills = {} if fill is None else dict.fromkeys(numeric, fill)
+        return TableReader(columns, used, fills, dtype=self.dtype)
 
     def copy_of_last(self) -> Any:
         """Return a copy of the model's last step."""
@@ -47,6 +60,9 @@ class Writer:
         def translated(cut: Cut) -> Cut:
             column = int(reader.used[cut.column])
             listed = tuple(int(codes[column][index]) for index in cut.categories)
+            if (fill := (reader.fills or {}).get(column)) is not None:
+                right = cut.goes_right(np.array([fill], self.dtype)).item()
+                cut = replace(cut, gap_right=right)
             return replace(cut, column=column, categories=listed)
 
         return [
@@ -63,6 +79,8 @@ class Writer:
 
 class XGBoostWriter(Writer):
     """Serves XGBoost's boosted trees, DART and random forests."""
+
+    dtype = np.float32
 
     def __init__(self, scored: ScoredModel) -> None:
         super().__init__(scored)
@@ -99,17 +117,26 @@ class LightGBMWriter(Writer):
                 "it averages its trees, so one more would move every output",
             )
 
-    def reader(self, columns: Columns, used: HostArray) -> TableReader:
-        types, categories = lightgbm_text.missing_types(self._text), columns.categories
-        # Where the model compares ordered categories' codes, a new one would matter.
-        ordered = {
-            j: categories[j][:n] for j, n in columns.n_own.items() if n and j in types
+    def reader(self, columns: Columns, used: HostArray, is_sparse: bool) -> TableReader:
+        reader, categories = (
+            super().reader(columns, used, is_sparse),
+            columns.categories,
+        )
+        types = lightgbm_text.missing_types(self._text)
+        zeros = {
+            j: 0.0 for j in types.keys() - categories if types[j] == lightgbm_text.NONE
         }
-        zero_gaps = (j for j, kind in types.items() if kind == lightgbm_text.NONE)
-        return TableReader(
-            replace(columns, categories=categories | ordered),
-            used,
-            tuple(j for j in zero_gaps if j not in categories),
+        # The model compares ordered categories' codes, so a new one can get none.
+        ordered = {
+            j: categories[j][:n]
+            for j, n in columns.n_own.items()
+            if n and j not in (columns.layout.categorical or ())
+        }
+        return replace(
+            reader,
+            columns=replace(columns, categories=categories | ordered),
+            fills=zeros | (reader.fills or {}),
+            ordered=tuple(ordered),
         )
 
     def copy_of_last(self) -> Any:
@@ -124,7 +151,7 @@ class LightGBMWriter(Writer):
         # A new category needs a code of its own, or it would be read as a gap.
         n_listed = {j: n for j, n in columns.n_own.items() if n}
         for cut in (c for trees in outputs for t in trees for c in t.cuts if c):
-            if cut.column in n_listed:
+            if cut.categories and cut.column in n_listed:
                 n_listed[cut.column] = max(
                     n_listed[cut.column], max(cut.categories) + 1
                 )
@@ -140,6 +167,8 @@ class LightGBMWriter(Writer):
 
 class StagesWriter(Writer):
     """Serves scikit-learn's ``GradientBoostingRegressor`` and its classifier."""
+
+    dtype = np.float32
 
     def layout(self) -> Layout:
         return replace(super().layout(), categorical=())

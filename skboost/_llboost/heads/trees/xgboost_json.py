@@ -44,12 +44,14 @@ def with_trees(booster: Any, best: int | None, outputs: list[list[Tree]]) -> byt
     n_columns = learner["learner_model_param"]["num_feature"]
     # A random forest has many trees in each round, and SHAP wants all rounds alike.
     width = int(forest["gbtree_model_param"]["num_parallel_tree"])
-    nodes = forest["trees"]
+    nodes, scores = forest["trees"], booster.get_score(importance_type="gain")
+    names = booster.feature_names or [f"f{j}" for j in range(int(n_columns))]
+    usual_gains = [scores.get(name, 0.0) for name in names]
     for start in range(0, len(outputs[0]), width):
         for output, trees in enumerate(outputs):
             part = trees[start : start + width]
             for tree in part + [Tree.leaf(output)] * (width - len(part)):
-                nodes.append(_as_json(tree, n_columns) | {"id": len(nodes)})
+                nodes.append(_as_json(tree, usual_gains) | {"id": len(nodes)})
                 forest["tree_info"].append(output)
         forest["iteration_indptr"].append(len(nodes))
     forest["gbtree_model_param"]["num_trees"] = str(len(nodes))
@@ -58,8 +60,10 @@ def with_trees(booster: Any, best: int | None, outputs: list[list[Tree]]) -> byt
     return bytearray(json.dumps(document), "ascii")
 
 
-def _as_json(tree: Tree, n_columns: str) -> dict[str, Any]:
+def _as_json(tree: Tree, usual_gains: list[float]) -> dict[str, Any]:
     size, (counts, means, gains) = len(tree.cuts), tree.statistics()
+    if tree.is_rule:  # a column's importance is its mean gain, which zeros would lower
+        gains = np.array([usual_gains[cut.column] if cut else 0 for cut in tree.cuts])
     left, right, parents = [-1] * size, [-1] * size, [NO_PARENT] * size
     for node, pair in tree.children().items():
         left[node], right[node] = pair
@@ -74,7 +78,7 @@ def _as_json(tree: Tree, n_columns: str) -> dict[str, Any]:
     return {
         "tree_param": {
             "num_deleted": "0",
-            "num_feature": n_columns,
+            "num_feature": str(len(usual_gains)),
             "num_nodes": str(size),
             "size_leaf_vector": "1",
         },

@@ -1,81 +1,334 @@
-"""A box around one row: a few cuts that hold it, with room to spare, and no other."""
+"""Small, disjoint boxes, each of which holds one row that has to be fixed.
+
+A box that only avoided the known rows could be huge: if its row is from a later month
+than all of them, one cut would do, and would take in all of the future. So a box is
+drawn to be small whichever one column shifts:
+
+1. Columns in which the row is novel, unlike every protected row, wait till last.
+2. The other columns get a window around the row's value, the most useful one first,
+   until nearly every protected row lies outside two windows.
+3. The windows shrink until the box holds a tiny share of rows like the protected ones.
+4. Windows are narrowed or added until no known row and no other box is left inside.
+
+While a box is drawn, it is a dict from each of its columns to the window's half-width.
+It holds the rows that are nearer than that in all of them. ``fixing`` calls this.
+"""
 
 import math
+from collections import defaultdict
+from functools import cache
 
 import numpy as np
 
 from skboost._llboost.arrays.backend import HostArray
 from skboost._llboost.solvers.trees.problem import spread_out
-from skboost._llboost.solvers.trees.tree import Box, Cut
+from skboost._llboost.solvers.trees.tree import Box, Cut, float32_boundary, rows_in
 
-# The room that is wanted around the row, in standard deviations of a column.
-ROOM = 0.3
+Windows = dict[int, float]
+
+# A window reaches at most so many standard deviations, and over this share of the rows.
+MAX_DEVIATIONS, MAX_SHARE = 0.4, 0.3
+# Unless a known row is in the way, it reaches this share of the row's own value.
+MIN_RELATIVE_WIDTH = 0.035
+# The share of protected rows that may lie outside only one window, or none.
+MAX_NEAR_SHARE = 0.005
+# The share that may be told from the row only by columns in which that is novel.
+MAX_TWIN_SHARE = 0.001
+# A further window must cut off this share of those rows, and there are at most so many.
+MIN_USE, MAX_WINDOWS = 0.1, 9
+# The share of rows like the protected ones that a box should hold.
+TARGET_SHARE = 5e-5
+# Ever narrower boxes: the factor on their windows, and how many columns they gain.
+NARROWINGS = (0.5, 1), (0.25, 2), (0.1, 4), (0.0, None)
 
 
 class Boxes:
-    """Draws boxes among the rows of a table."""
+    """Draws one box after another among some known rows.
 
-    def __init__(self, table: HostArray, categorical: HostArray) -> None:
-        self._table, self._categorical = table, categorical
-        self._sample = table[spread_out(len(table))].astype(np.float64)
-        spreads = np.ma.masked_invalid(self._sample).std(axis=0).filled(0)
-        self._room = ROOM * np.where(spreads > 0, spreads, 1.0)
+    Parameters
+    ----------
+    known : ndarray of shape (n_rows, n_columns)
+        The table of the protected rows, and then of all the new ones.
+    n_protected : int
+    categorical : ndarray of bool, of shape (n_columns,)
+        The columns that are cut by sets of categories.
+    encoded : list of ndarray
+        For each category that is encoded as numbers, the columns that it fills.
+    capacity : int
+        The most boxes that there will be.
+    """
 
-    def around(self, row: HostArray) -> Box:
-        """Return a box that holds no row of the table but copies of this one."""
-        inside, cuts = np.arange(len(self._table)), {}
-        while len(inside):
-            found = self._best_cut(row, self._table[inside[spread_out(len(inside))]])
-            if found is None:  # those were all copies of the row
-                rows = self._table[inside]
-                same = ((rows == row) | (np.isnan(rows) & np.isnan(row))).all(axis=1)
-                if same.all():
-                    break
-                inside = inside[~same]
-                continue
-            cut, right = found
-            # A second cut on the same side is the tighter one.
-            cuts[cut.column, right, cut.categories] = found
-            inside = inside[cut.goes_right(self._table[:, cut.column][inside]) == right]
-        return tuple(cuts.values())
+    def __init__(
+        self,
+        known: HostArray,
+        n_protected: int,
+        categorical: HostArray,
+        encoded: list[HostArray],
+        capacity: int,
+    ) -> None:
+        self._known, self._categorical, self._encoded = known, categorical, encoded
+        protected = known[:n_protected]
+        self._least, self._most = np.fmin.reduce(protected), np.fmax.reduce(protected)
+        self._sample = protected[spread_out(n_protected)]
+        spreads = _deviations(self._sample)
+        spreads = np.where(spreads, spreads, _deviations(known[spread_out(len(known))]))
+        self._max_widths = MAX_DEVIATIONS * np.where(spreads, spreads, 1.0)
+        self._discrete = categorical.copy()
+        for columns in encoded:
+            self._discrete[columns] = True
+            self._max_widths[columns] *= 1e-3
+        self._values = cache(lambda column: np.unique(known[:, column]))
+        self._boxes: list[Box] = []
+        # For each column, the interval that each box spans.
+        self._spans = defaultdict[int, HostArray](
+            lambda: np.tile([[-np.inf], [np.inf]], capacity)
+        )
 
-    def _best_cut(self, row: HostArray, others: HostArray) -> tuple[Cut, bool] | None:
-        """Maximise the rows cut off, times the square of the room that is left."""
-        gaps, no_value = np.isnan(others), np.isnan(row)
-        offsets = np.clip((others - row.astype(np.float64)) / self._room, -1, 1)
-        # Gaps go out with any cut, and so count as the farthest on either side.
-        sides = np.sort(np.nan_to_num([offsets, -offsets], nan=1.0), axis=1)
-        worth = np.maximum(sides, 0) ** 2 * np.arange(len(others), 0, -1)[:, None]
-        unlike = np.where(no_value, ~gaps, others != row).sum(axis=0)
-        whole = self._categorical | no_value
-        best = np.where(whole, unlike, worth.max(axis=(0, 1)))
-        if not best.any():
-            return None
+    def draw(self, row: HostArray) -> tuple[Box, Windows]:
+        """Return a box that meets no earlier one, and no known row but the copies."""
+        distances = self._distances(row, self._sample)
+        widths = self._widths(row, distances)
+        outside = distances >= widths
+        usable = self._usable(row)
+        novel = outside.all(axis=0) | (row < self._least) | (row > self._most)
+        familiar = usable & ~novel
 
-        column = int(best.argmax())
-        value, values = float(row[column]), others[:, column][~gaps[:, column]]
-        if self._categorical[column]:
-            codes = np.unique(values) if no_value[column] else [value]
-            return Cut(column, categories=tuple(map(int, codes))), not no_value[column]
-        if no_value[column]:
-            return Cut(column, math.inf, gap_right=True), True
-        below, rank = divmod(int(worth[:, :, column].argmax()), len(others))
-        sign, least = -1 if below else 1, sides[below, rank, column]
-        known = np.r_[values, self._sample[:, column]]
-        beyond = known[sign * (known - value) / self._room[column] >= least]
-        if not len(beyond):
-            return Cut(column, math.inf, gap_right=True), False
-        threshold = _round_between(value, beyond.max() if below else beyond.min())
-        return Cut(column, threshold, gap_right=not below), bool(below)
+        # A window that a little noise in the value would leave comes last.
+        noise = MIN_RELATIVE_WIDTH * np.abs(row) * ~self._discrete
+        worth = familiar * np.where(widths < noise, 0.1, 1.0)
+        columns, enough = _choose_columns(outside, worth)
+        windows = self._shrunk(row, columns, widths, outside)
+        # A row or two within that noise are better cut off by a novel column.
+        twins = ~(distances > np.nan_to_num(noise))[:, familiar].any(axis=1)
+        others = ~twins if twins.mean() <= MAX_TWIN_SHARE else slice(None)
+        self._cut_off(row, self._sample[others], windows, widths, familiar)
+        if not enough:
+            for column in np.flatnonzero(usable & novel)[: MAX_WINDOWS - len(columns)]:
+                # Nothing tells how close together such rows lie, so it is narrow.
+                least = np.fmax(widths[column] / 4, noise[column])
+                windows[int(column)] = min(widths[column], least)
+        for allowed in usable, np.ones_like(usable):
+            if self._cut_off(row, self._known, windows, widths, allowed):
+                break
+        box = self._apart_from_others(row, windows, widths)
+        self.reserve(box)
+        return box, windows
+
+    def reserve(self, box: Box) -> None:
+        """Keep later boxes out of this one."""
+        for column, span in _spans_of(box).items():
+            self._spans[column][:, len(self._boxes)] = span
+        self._boxes.append(box)
+
+    def narrowed(self, row: HostArray, box: Box, windows: Windows, level: int) -> Box:
+        """Return a part of a row's box. At the last level it holds only copies."""
+        factor, n_more = NARROWINGS[level]
+        distances = self._distances(row, self._sample)
+        widths, usable = self._widths(row, distances), self._usable(row)
+        order = np.argsort((distances < widths).sum(axis=0), kind="stable").tolist()
+        more = [j for j in order if usable[j] and j not in windows][:n_more]
+        inner = windows | {j: widths[j] for j in more}
+        narrow = {j: factor * width for j, width in inner.items() if usable[j]}
+        kept = (pair for pair in box if pair[0].column not in narrow)
+        return (*self._cuts(row, narrow), *kept)
+
+    def _distances(self, row: HostArray, others: HostArray) -> HostArray:
+        """Return (n_others, n_columns); another category or one NaN is infinite."""
+        distances = np.abs(others - row.astype(np.float64))
+        distances[np.isnan(distances)] = np.inf
+        distances[np.isnan(others) & np.isnan(row)] = 0
+        distances[(distances > 0) & self._categorical] = np.inf
+        return distances
+
+    def _widths(self, row: HostArray, distances: HostArray) -> HostArray:
+        """Return each column's widest window, which a long tail cannot stretch."""
+        rank = int(MAX_SHARE * len(distances))
+        others = np.partition(np.where(distances, distances, np.inf), rank, axis=0)
+        least = MIN_RELATIVE_WIDTH * np.abs(row)
+        widths = np.minimum(self._max_widths, np.fmax(others[rank], least))
+        # Up to the next value, as in a column of a few sizes, more room costs nothing.
+        free = np.minimum(others[: rank + 1].min(axis=0), least)
+        return np.where(self._discrete, widths, np.fmax(widths, free))
+
+    def _usable(self, row: HostArray) -> HostArray:
+        """Mark the columns that can name the row's own value, and not the others'."""
+        usable = ~(self._categorical & np.isnan(row))
+        for columns in self._encoded:
+            if len(columns) > 1:  # one-hot flags, of which the row's own is above 0
+                usable[columns] = row[columns] > self._least[columns]
+        return usable
+
+    def _shrunk(
+        self, row: HostArray, columns: list[int], widths: HostArray, outside: HostArray
+    ) -> Windows:
+        """Return windows on these columns that hold about ``TARGET_SHARE`` of rows."""
+        # The share is too small to be counted. So it is estimated as if one column, or
+        # all of them, were independent of the rest.
+        outside = outside[:, columns]
+        shares, n_outside = 1 - outside.mean(axis=0), outside.sum(axis=1, keepdims=True)
+        but_one = (n_outside == outside).mean(axis=0)
+        share = np.max(shares * but_one, initial=shares.prod())
+        n_numbers = np.count_nonzero(~(self._discrete | np.isnan(row))[columns])
+        factor = min(1.0, TARGET_SHARE / share) ** (1 / (n_numbers or 1))
+        least = MIN_RELATIVE_WIDTH * np.abs(row)
+        narrower = np.fmax(factor * widths, np.where(least <= widths, least, 0))
+        return {j: narrower[j] for j in columns}
+
+    def _cut_off(
+        self,
+        row: HostArray,
+        table: HostArray,
+        windows: Windows,
+        widths: HostArray,
+        allowed: HostArray,
+    ) -> bool:
+        """Narrow or add ``allowed`` windows until no row that they can part is inside.
+
+        Each cut maximises the rows that it removes, times the square of the room that
+        it leaves. Return whether only copies of the row are left.
+        """
+        inside = table[self._inside(row, table, windows)]
+        distances = self._distances(row, inside)
+        parted = distances[:, allowed].any(axis=1)
+        only_copies, distances = not distances[~parted].any(), distances[parted]
+        while len(distances):
+            some = np.sort(distances[spread_out(len(distances))], axis=0)
+            n_removed = np.arange(len(some), 0, -1)[:, None]
+            worth = np.minimum(some / widths, 1) ** 2 * n_removed * allowed
+            worth[:, list(windows)] *= 2  # a rule of fewer columns is easier to read
+            rank, column = map(int, np.unravel_index(worth.argmax(), worth.shape))
+            windows[column] = min(some[rank, column], widths[column])
+            distances = distances[distances[:, column] < windows[column]]
+        return only_copies
+
+    def _inside(self, row: HostArray, table: HostArray, windows: Windows) -> HostArray:
+        """Return the positions of the table's rows that lie in all the windows."""
+        rows = np.arange(len(table))
+        for column, width in windows.items():
+            values = table[:, column][rows]
+            if np.isnan(own := np.float64(row[column])):
+                rows = rows[np.isnan(values)]
+            elif self._categorical[column]:
+                rows = rows[values == own]
+            else:
+                rows = rows[np.abs(values - own) < width]
+        return rows
+
+    def _apart_from_others(
+        self, row: HostArray, windows: Windows, widths: HostArray
+    ) -> Box:
+        """Narrow the windows until they meet no earlier box, and return their cuts."""
+
+        def room(face: tuple[Cut, bool]) -> float:
+            cut, own = face[0], float(row[face[0].column])
+            apart = cut.categories or math.isnan(own)
+            return 1.0 if apart else abs(cut.threshold - own) / widths[cut.column]
+
+        box, others = self._cuts(row, windows), np.arange(len(self._boxes))
+        while len(others := self._meeting(box, others)):
+            # The row is outside the other box, so some of that one's faces part them.
+            faces = (
+                (cut, right)
+                for cut, right in self._boxes[others[0]]
+                if cut.goes_right(row[cut.column]) != right
+            )
+            column = (face := max(faces, key=room))[0].column
+            limit = min(room(face), 1.0) * widths[column]
+            windows[column] = min(windows.get(column, limit), limit)
+            box, others = self._cuts(row, windows), others[1:]
+        return box
+
+    def _meeting(self, box: Box, others: HostArray) -> HostArray:
+        """Return those of the earlier boxes that may share a point with this one."""
+        for column, (low, high) in _spans_of(box).items():
+            lows, highs = self._spans[column][:, others]
+            others = others[(lows < high) & (low < highs)]
+        return others
+
+    def _cuts(self, row: HostArray, windows: Windows) -> Box:
+        """Return cuts at or within the windows' ends, which missing values fail."""
+        cuts: list[tuple[Cut, bool]] = []
+        for columns in self._encoded:
+            # Without a flag of its own, a category is known only by all the flags.
+            if windows.keys() & {*columns} and not self._usable(row)[columns].any():
+                windows = {int(j): self._max_widths[j] for j in columns} | windows
+        for column, width in windows.items():
+            own = float(row[column])
+            if self._categorical[column] and math.isnan(own):
+                cuts += self._without_categories(row, column, windows)
+            elif self._categorical[column]:
+                cuts.append((Cut(column, categories=(int(own),)), True))
+            elif math.isnan(own):
+                cuts.append((Cut(column, math.inf, gap_right=True), True))
+            else:
+                width = max(width, float(np.spacing(np.abs(row[column]))) / 2)
+                low, high = (self._end(column, own, s * width) for s in (-1, 1))
+                cuts += (Cut(column, low), True), (Cut(column, high, True), False)
+        return tuple(cuts)
+
+    def _without_categories(self, row: HostArray, column: int, windows: Windows) -> Box:
+        """Cut off a missing category, by listing as few of the others as will do."""
+        usable = self._usable(row)
+        rest = self._cuts(row, {j: w for j, w in windows.items() if usable[j]})
+        codes = self._known[rows_in(rest, self._known)[0], column]
+        listed = set(codes[~np.isnan(codes)].astype(int).tolist())
+        for other in self._meeting(rest, np.arange(len(self._boxes))):
+            for cut, right in self._boxes[other]:
+                listed.update(cut.categories if cut.column == column and right else ())
+        cut = Cut(column, categories=tuple(sorted(listed)))
+        return ((cut, False),) if listed else ()
+
+    def _end(self, column: int, own: float, reach: float) -> float:
+        """Return a threshold of few digits, a little short of ``own + reach``.
+
+        It equals no known value even in float32, so that those rows take the same way
+        in either precision. Nor is it 0, which LightGBM takes tiny values for.
+        """
+        low, high = sorted((own + 0.65 * reach, own + 0.95 * reach))
+        values, digits = self._values(column), -math.ceil(math.log10(abs(reach)))
+        for n in range(digits, digits + 4):
+            for step in 10.0**-n, 10.0**-n / 2:
+                threshold = round(math.ceil(low / step) * step, n + 1)
+                place = values[:-1].searchsorted(np.float32(threshold))
+                if low <= threshold <= high and threshold not in (0, values[place]):
+                    return threshold
+        return float32_boundary(own + 0.65 * reach)
 
 
-def _round_between(own: float, other: float) -> float:
-    """Return a float32 of few digits that parts two values, and is nearer the other."""
-    low, high = sorted((own, other))
-    middle, coarsest = (own + other) / 2, -math.ceil(math.log10(high - low))
-    for digits in range(coarsest, coarsest + 3):
-        away = math.ceil if other > own else math.floor
-        threshold = float(np.float32(away(middle * 10.0**digits) / 10.0**digits))
-        if low < threshold < high:
-            return threshold
-    return float(low)
+def _choose_columns(outside: HostArray, worth: HostArray) -> tuple[list[int], bool]:
+    """Pick windows greedily until nearly every row lies outside two of them.
+
+    ``outside`` is (n_rows, n_columns), and ``worth`` weighs each column, or is 0 for
+    one that may not be picked. Also return whether that aim was reached.
+    """
+    columns, lacking = list[int](), np.full(len(outside), 2)
+    while np.count_nonzero(lacking) > MAX_NEAR_SHARE * len(outside):
+        near = np.flatnonzero(lacking)
+        use = lacking[near] @ outside[near] / lacking.sum()
+        use[columns] = 0
+        use *= worth * (use >= MIN_USE)
+        if len(columns) == MAX_WINDOWS or not use.any():
+            return columns, False
+        columns.append(int(use.argmax()))
+        lacking[near] -= outside[near, columns[-1]]
+    return columns, True
+
+
+def _spans_of(box: Box) -> dict[int, list[float]]:
+    """Return an interval around each column's values in a box, with NaN at infinity."""
+    spans = defaultdict[int, list[float]](lambda: [-math.inf, math.inf])
+    for cut, right in box:
+        span = spans[cut.column]
+        if cut.categories:
+            if right:
+                span[:] = min(cut.categories) - 0.5, max(cut.categories) + 0.5
+        elif right:
+            span[0] = max(span[0], min(cut.threshold, np.finfo(float).max))
+        elif cut.gap_right:
+            span[1] = min(span[1], cut.threshold)
+    return spans
+
+
+def _deviations(table: HostArray) -> HostArray:
+    """Return each column's standard deviation, without its missing values."""
+    return np.ma.masked_invalid(table.astype(np.float64)).std(axis=0).filled(0)

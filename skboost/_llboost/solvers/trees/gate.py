@@ -8,8 +8,8 @@ from dataclasses import replace
 import numpy as np
 
 from skboost._llboost.arrays.backend import HostArray
-from skboost._llboost.solvers.trees.grower import Grower, float32_below
-from skboost._llboost.solvers.trees.tree import Box, Tree
+from skboost._llboost.solvers.trees.grower import Grower
+from skboost._llboost.solvers.trees.tree import Box, Tree, float32_boundary
 
 # The largest share of the new rows that a gate may give up, and of the others admit.
 MAX_LOST, MAX_ADMITTED = 0.08, 0.5
@@ -74,5 +74,5 @@ def hug_protected(tree: Tree, new: HostArray, protected: HostArray) -> Tree:
         high = float(np.fmin.reduce(values[right], initial=np.inf))
         if (low in old) != (high in old) and high - low < np.inf:
             moved = low + (high - low) * (HUG if low in old else 1 - HUG)
-            cuts[node] = replace(cut, threshold=float32_below(moved))
+            cuts[node] = replace(cut, threshold=float32_boundary(moved))
     return replace(tree, cuts=tuple(cuts))

@@ -8,7 +8,7 @@ from sklearn import config_context
 from sklearn.tree import DecisionTreeRegressor
 
 from skboost._llboost.arrays.backend import HostArray
-from skboost._llboost.solvers.trees.tree import Cut, Tree
+from skboost._llboost.solvers.trees.tree import Cut, Tree, float32_boundary
 
 # The commonest categories of a column that a cut may single out.
 MAX_CATEGORIES = 32
@@ -77,14 +77,8 @@ class Grower:
     def _cut(self, feature: int, threshold: float, gap_right: bool) -> Cut:
         if feature >= len(self.numeric):
             return self.category_cuts[feature - len(self.numeric)]
-        threshold = float32_below(threshold / self.scales[feature])
+        threshold = float32_boundary(threshold / self.scales[feature])
         return Cut(int(self.numeric[feature]), threshold, gap_right)
-
-
-def float32_below(value: float) -> float:
-    """Return the largest float32 that is not above a value, and so cuts as it does."""
-    near = np.float32(value)
-    return float(near if float(near) <= value else np.nextafter(near, -np.inf))
 
 
 def _category_sets(new: HostArray, protected: HostArray) -> list[tuple[int, ...]]:

@@ -86,12 +86,16 @@ class ProtectedTable:
 
 @dataclass(frozen=True)
 class TreeProblem:
-    """Tables with the same columns, of which some are ``categorical``."""
+    """Tables with the same columns, of which some are ``categorical``.
+
+    ``encoded`` has, for each category that is read as numbers, the columns it fills.
+    """
 
     link: Link
     new: NewTable
     protected: ProtectedTable
     categorical: HostArray
+    encoded: list[HostArray]
 
 
 def spread_out(n_rows: int, most: int | None = None) -> HostArray:

@@ -3,6 +3,7 @@
 Trees read a table: a float32 matrix with NaN for a gap, and a code for a category.
 """
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Self
@@ -17,6 +18,7 @@ class Cut:
     """Sends a row right if its value is above ``threshold``, or among ``categories``.
 
     A gap goes right if ``gap_right``, which it never does in a cut on categories.
+    Against float32 values, the threshold is rounded to float32 too.
     """
 
     column: int
@@ -31,6 +33,19 @@ class Cut:
         return (
             ~(values <= self.threshold) if self.gap_right else values > self.threshold
         )
+
+
+def float32_boundary(value: float) -> float:
+    """Return a threshold that parts float32 numbers where this one does.
+
+    It is the largest float64 that rounds to a float32 of at most ``value``. So a row
+    takes the same way whether or not it is rounded first.
+    """
+    below = np.float32(value)
+    if float(below) > value:
+        below = np.nextafter(below, -np.inf)
+    middle = (float(below) + float(np.nextafter(below, np.inf))) / 2
+    return middle if np.float32(middle) == below else math.nextafter(middle, -math.inf)
 
 
 #: The rows that each cut sends right, where it is paired with True, or else left.
@@ -52,13 +67,15 @@ class Tree:
     """Nodes level by level, whose leaves add their ``values`` to one output.
 
     ``cuts`` is None at a leaf. The i-th cut has the children 2i + 1 and 2i + 2.
-    ``counts`` are the rows in each leaf. Both arrays are 0 at the other nodes.
+    ``counts`` are the rows in each leaf. Both arrays are 0 at the other nodes. A tree
+    that ``is_rule`` was not learned, and so says nothing of which columns matter.
     """
 
     output: int
     cuts: tuple[Cut | None, ...]
     values: HostArray
     counts: HostArray
+    is_rule: bool = False
 
     @classmethod
     def leaf(cls, output: int, value: float = 0.0, count: int = 1) -> Self:
@@ -137,7 +154,7 @@ class Tree:
         counts = self.totals(at_leaves)
         means = self.totals(at_leaves * self.values) / counts
         gains = np.zeros(len(counts))
-        for node, pair in self.children().items():
+        for node, pair in () if self.is_rule else self.children().items():
             gains[node] = sum(counts[i] * (means[i] - means[node]) ** 2 for i in pair)
         return counts, means, gains
 

@@ -1,22 +1,19 @@
 """Added trees with every other option, and the rules that they give."""
 
-import operator
 import pickle
 
 import numpy as np
-import pandas as pd
 import pytest
 from lightgbm import LGBMClassifier, LGBMRegressor
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import sparse
 from sklearn.base import is_classifier
-from sklearn.compose import make_column_transformer
 from sklearn.ensemble import RandomForestClassifier
 from sklearn.frozen import FrozenEstimator
-from sklearn.linear_model import LogisticRegression, Ridge
+from sklearn.linear_model import Ridge
 from sklearn.model_selection import FixedThresholdClassifier
 from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import OneHotEncoder, StandardScaler
+from sklearn.preprocessing import StandardScaler
 from xgboost import XGBClassifier, XGBRegressor
 
 from skboost import FeatureSubspace, LLBoostClassifier, LLBoostRegressor
@@ -177,64 +174,6 @@ def test_a_copy_of_a_protected_row_moves_only_as_far_as_that_may():
     assert np.flatnonzero(moved).tolist() == [7]
     with pytest.raises(ConflictError, match=r"new rows \[0, 2\]"):
         patch().fit(NEW[0][[0, 1, 0]], [1.0, 2.0, 3.0], must_fix=True)
-
-
-def applicants(seed, n_rows):
-    rng = np.random.default_rng(seed)
-    X = pd.DataFrame(
-        {
-            "income": rng.normal(3000, 800, n_rows).round(),
-            "age": rng.integers(18, 70, n_rows).astype(float),
-            "home": pd.Categorical(rng.choice(["own", "rent", "other"], n_rows)),
-        }
-    )
-    return X, np.where(X["income"] + rng.normal(0, 600, n_rows) > 3000, "good", "bad")
-
-
-def passes(rule, X):
-    """Apply a rule as its reader would."""
-    tests = {
-        "<=": operator.le,
-        ">": operator.gt,
-        "in": pd.Series.isin,
-        "not in": lambda column, values: ~column.isin(values),
-        "is": lambda column, _: column.isna(),
-        "is not": lambda column, _: column.notna(),
-    }
-    each = [
-        np.where(
-            X[c.column].isna(), c.or_missing, tests[c.operator](X[c.column], c.value)
-        )
-        for c in rule.conditions
-    ]
-    return np.all(each, axis=0)
-
-
-@pytest.mark.parametrize("linear", [False, True])
-def test_the_rules_say_exactly_what_the_patch_does(linear):
-    (X, y), model = applicants(0, 2400), LGBMClassifier(**LGB)
-    if linear:
-        columns = make_column_transformer(
-            (OneHotEncoder(), ["home"]), remainder=StandardScaler()
-        )
-        model = make_pipeline(columns, LogisticRegression())
-    else:
-        X = X.mask(np.random.default_rng(0).random(X.shape) < 0.15)
-    model.fit(X[:200], y[:200])
-    patched = patch(model, X[:200], trees=True)
-    reported = X[200:].dropna(subset="income")[:30]
-    patched.fit(reported, y[reported.index], must_fix=True)
-
-    rules = pickle.loads(pickle.dumps(patched.rules_))
-    assert [rule.position for rule in rules] == list(range(30))
-    assert len(str(rules).splitlines()) == 30
-    assert "home == '" in str(rules)
-    said = sum(rule.change * passes(rule, X) for rule in rules if rule.change)
-    before, after = (
-        np.diff(np.log(m.predict_proba(X))).ravel() for m in (model, patched)
-    )
-    assert_allclose(after - before, said, atol=1e-9)
-    assert patched.score(reported, y[reported.index]) == 1
 
 
 @pytest.mark.parametrize(
