@@ -2,6 +2,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 # The version that the project is developed on. The package itself takes a range.
 TORCH ?= torch==2.13.0
+# The newest XGBoost and scikit-learn need at least this Python.
+NEWEST_PYTHON ?= python3.12
 # Current torch needs CUDA 13. For 12, install a torch built for it in .venv-gpu first.
 CUDA ?= cuda13
 # As in pyproject.toml: macOS has no xgboost-cpu.
@@ -11,7 +13,7 @@ SERIAL := OMP_NUM_THREADS=1
 # PYTEST_FLAGS=--cov adds coverage.
 PYTEST := $(SERIAL) $(BIN)/pytest --numprocesses=2 --dist=loadfile $(PYTEST_FLAGS)
 
-.PHONY: demo test lint docs picture test-oldest gpu
+.PHONY: demo test lint docs picture test-oldest test-newest gpu
 
 demo: .venv/demo.stamp
 	$(BIN)/python examples/quickstart.py
@@ -41,6 +43,13 @@ test-oldest: .venv/dev.stamp
 		lightgbm==4.6.0 $(XGBOOST)==2.1.4
 	PYTHONPATH=$(CURDIR)/.venv/oldest $(PYTEST) -W "ignore:Passing a non-Collection iterable" \
 		-W "ignore:X does not have valid feature names, but LGBM"
+
+# Without torch, so conftest.py leaves out the files that need it.
+test-newest:
+	$(NEWEST_PYTHON) -m venv .venv-newest
+	.venv-newest/bin/python -m pip install --quiet --upgrade --upgrade-strategy eager \
+		--editable ".[test]"
+	$(subst $(BIN),.venv-newest/bin,$(PYTEST))
 
 # In an environment of its own, since the torch of .venv may be a CPU build.
 gpu:

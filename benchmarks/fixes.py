@@ -34,7 +34,7 @@ SAME = [
     ("wooldridge", "k401ksubs", "e401k", "inc marr male age fsize nettfa pira"),
     ("openintro", "loans_full_schema", "interest_rate > 12", LOANS),
     # The last two of each kind played no part in choosing the method's constants.
-    ("modeldata", "cells", "class", None),
+    ("AER", "HealthInsurance", "insurance", None),
     ("modeldata", "taxi", "tip", None),
 ]
 # These also say which rows are old, which are reported, and which test.

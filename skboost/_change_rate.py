@@ -12,20 +12,26 @@ CONFIDENCE = 0.95
 def moved_rows(old: ArrayLike, new: ArrayLike) -> NDArray[np.bool_]:
     """Mark the rows in which a prediction differs by more than rounding.
 
-    Rounding is 1e-9 of the old prediction, or 1e-5 if either model works in float32.
-    A prediction near 0 is the sum of larger terms, and has their rounding. So none
-    counts as smaller than a third of its output's median size, which a few huge
-    predictions cannot raise.
+    A prediction is a sum, which rounds by 1e-9 of its terms, or by 1e-5 if either model
+    works in float32. The terms are taken to be as large as the prediction, but at least
+    a third of its output's median size, for near 0 they cancel. A large constant in all
+    predictions, as in a date, is only one term: it counts for two steps of the type,
+    and the others are as large as the predictions' spread.
     """
     old, new = (np.reshape(a, (len(a), -1)) for a in map(np.asarray, (old, new)))
-    rounding = 1e-5 if min(old.itemsize, new.itemsize) < 8 else 1e-9
+    single = min(old.itemsize, new.itemsize) < 8
+    rounding, step = (1e-5, 2.0**-23) if single else (1e-9, 2.0**-52)
     old, new = old.astype(np.float64), new.astype(np.float64)
-    sizes = np.abs(np.nan_to_num(old, posinf=0, neginf=0))
+    finite = np.nan_to_num(old, posinf=0, neginf=0)
+    deviations = np.abs(finite - np.median(finite, axis=0))
+    spreads = 10 * np.maximum(deviations, np.median(deviations, axis=0))
+    sizes = np.abs(finite)
     medians = [
         np.quantile(size[size > 0], 0.5, method="lower") if size.any() else 0.0
         for size in sizes.T
     ]
-    tolerance = rounding * np.maximum(sizes, np.divide(medians, 3))
+    terms = np.minimum(np.maximum(sizes, np.divide(medians, 3)), spreads)
+    tolerance = np.maximum(rounding * terms, 2 * step * sizes)
     with np.errstate(invalid="ignore"):  # of two infinite predictions
         same = (np.abs(new - old) <= tolerance) | (new == old)
     return np.asarray(~(same | (np.isnan(old) & np.isnan(new))).all(axis=1))
@@ -46,7 +52,7 @@ def most_changes(n_rows: int, limit: float) -> int:
         needed = math.ceil(math.log(1 - CONFIDENCE) / math.log1p(-limit))
         raise ValueError(
             f"max_change_rate={limit:g} needs a holdout of at least {needed:,} rows, "
-            f"and it has {n_rows:,}. Even then no row may change, so give several "
-            "times as many, or raise the limit."
+            f"and it has {n_rows:,} unseen ones. Even then no row may change, so give "
+            "several times as many, or raise the limit."
         )
     return most

@@ -16,6 +16,8 @@ from skboost._change_rate import moved_rows, rate_bound
 from skboost._changes.report import ChangeReport
 from skboost._changes.scores import Bootstrap, Scores, accuracies, r2_scores
 from skboost._changes.segments import read_segments, rows_by_segment
+from skboost._llboost.arrays.backend import to_host
+from skboost._llboost.heads.trees.boosters import check_wrapped
 
 MOST_SCORED_SEGMENTS = 100  # a bootstrap takes about a second
 
@@ -80,6 +82,9 @@ def compare_models(
         raise ValueError(
             "scoring must be one scorer or its name. Compare once for each."
         )
+    for model in before, after:
+        check_wrapped(model)
+    y = to_host(y)
     segments, target = read_segments(by, X), _name_of(y)
     if scoring is not None and len(set(segments or ())) > MOST_SCORED_SEGMENTS:
         raise ValueError(
@@ -100,7 +105,9 @@ def compare_models(
     score: Callable[[NDArray[np.intp]], Scores] = pair.usual_scores
     score_segment = score
     if pair.truth is not None and scoring is not None:
-        score = Bootstrap(scoring, (before, after), X, pair.truth, pair.classifies)
+        score = Bootstrap(
+            scoring, (before, after), X, pair.truth, pair.classifies, pair.differs
+        )
         score_segment = score.if_defined
     names: dict[str, Any] = {"target": target, "scoring": _scorer_name(scoring)}
     reports = {
@@ -209,7 +216,7 @@ def _scorer_name(scoring: Any) -> str | None:
 
 
 def _columns(values: Any) -> NDArray[Any]:
-    values = np.asarray(values)
+    values = np.asarray(to_host(values))
     return values[:, None] if values.ndim == 1 else values
 
 

@@ -17,6 +17,9 @@ from sklearn.utils import ClassifierTags, RegressorTags, Tags
 from skboost._llboost.data.samples import take_rows
 
 N_RESAMPLES = 200  # which give a standard error to within 5%
+# Fewer changed rows do not show how the two models differ. As in Bonett and Price's
+# interval, a made-up row that counts against each model then keeps it from collapsing.
+MIN_CHANGED = 10
 RESPONSES = ("predict", "predict_proba", "predict_log_proba", "decision_function")
 
 Scores = tuple[float, float, tuple[float, float]]
@@ -42,7 +45,10 @@ def r2_scores(old: NDArray[Any], new: NDArray[Any], truth: NDArray[Any]) -> Scor
         return NO_SCORES
     before, after = (1 - errors.mean(axis=0) / variances for errors in (was, now))
     influence = ((was - now - (after - before) * spreads) / variances).mean(axis=1)
-    half = float(stats.t.ppf(0.975, n - 1) * influence.std(ddof=1) / math.sqrt(n))
+    variance = influence.var(ddof=1) / n
+    if np.count_nonzero((old != new).any(axis=1)) < MIN_CHANGED:
+        variance += 2 * (2 / n) ** 2  # another row's target is off by two variances
+    half = float(stats.t.ppf(0.975, n - 1) * math.sqrt(variance))
     change = float(after.mean() - before.mean())
     return float(before.mean()), float(after.mean()), (change - half, change + half)
 
@@ -57,7 +63,9 @@ class Bootstrap:
         X: Any,
         truth: NDArray[Any],
         classifies: bool,
+        differs: NDArray[np.bool_],
     ) -> None:
+        self.differs = differs
         self.scorer = check_scoring(scoring=scoring)
         self.y = truth[:, 0] if truth.shape[1] == 1 else truth
         self.has_classes = classifies and self.y.ndim == 1
@@ -73,15 +81,29 @@ class Bootstrap:
         rng, changes = np.random.default_rng(0), []
         classes = self.y[rows] if self.has_classes else np.zeros(len(rows))
         _, firsts, codes = np.unique(classes, return_index=True, return_inverse=True)
+        few = (
+            min(self.differs[rows].sum(), (~self.differs[rows]).sum() + len(rows) // 3)
+            < MIN_CHANGED
+        )
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", UndefinedMetricWarning)  # said once above
             for _ in range(N_RESAMPLES):
                 drawn = rng.integers(len(rows), size=len(rows))
                 # Many scorers fail without a row of every class.
                 missed = firsts[np.bincount(codes[drawn], minlength=len(firsts)) == 0]
-                old, new = self._scores(rows[np.r_[drawn, missed]])
+                drawn = rows[np.r_[drawn, missed]]
+                # A made-up row has the features of one row and the target of another.
+                made_up = rng.choice(rows, (2, 2, 4 * few))
+                old, new = (
+                    self._score(model, np.r_[drawn, features], np.r_[drawn, targets])
+                    for model, (features, targets) in zip(
+                        self.models, made_up, strict=True
+                    )
+                )
                 changes.append(new - old)
         half = float(stats.t.ppf(0.975, len(rows) - 1) * np.std(changes, ddof=1))
+        if few and half < 1e-12:  # nothing varies among these rows, so they say nothing
+            half = math.inf
         return before, after, (after - before - half, after - before + half)
 
     def if_defined(self, rows: NDArray[np.intp]) -> Scores:
@@ -94,8 +116,12 @@ class Bootstrap:
                 return NO_SCORES
 
     def _scores(self, rows: NDArray[np.intp]) -> list[float]:
-        X = take_rows(self.X, rows)
-        return [float(self.scorer(model, X, self.y[rows])) for model in self.models]
+        return [self._score(model, rows, rows) for model in self.models]
+
+    def _score(
+        self, model: Any, rows: NDArray[np.intp], targets: NDArray[np.intp]
+    ) -> float:
+        return float(self.scorer(model, take_rows(self.X, rows), self.y[targets]))
 
 
 class _Remembered(BaseEstimator):

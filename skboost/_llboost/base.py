@@ -13,7 +13,7 @@ from sklearn.utils import Tags, check_random_state, get_tags
 from sklearn.utils.metaestimators import available_if
 from sklearn.utils.validation import check_is_fitted
 
-from skboost._llboost import validation
+from skboost._llboost import privacy, validation
 from skboost._llboost.arrays.backend import HostArray, to_host
 from skboost._llboost.arrays.devices import gpu_holding
 from skboost._llboost.arrays.stored import is_unread
@@ -216,11 +216,15 @@ class BaseLLBoost(DefaultsOnLoadMixin, MetaEstimatorMixin, BaseEstimator):
             The fitted estimator. If this call raises, it is left as it was.
         """
         if not self.__sklearn_is_fitted__():
-            return self.fit(X, y, sample_weight, groups=groups, must_fix=must_fix)
+            self.fit(X, y, sample_weight, groups=groups, must_fix=must_fix)
+            self._rounds["in_pickles"] = True
+            return self
         if (stored := getattr(self, "_rounds", None)) is None:
             raise ValueError(
                 "This model does not hold the new rows that it was fitted on, so "
-                "partial_fit would forget them. Call fit on all of them once."
+                "partial_fit would forget them. A pickle holds them only after "
+                "partial_fit. Give protect again, and call partial_fit on a clone, "
+                "with all the rows so far."
             )
         rounds.check_protect(stored, self.protect)
         fixes = stored["must_fix"] is not None and stored["must_fix"].any()
@@ -235,7 +239,9 @@ class BaseLLBoost(DefaultsOnLoadMixin, MetaEstimatorMixin, BaseEstimator):
             hits = self.predict(stored["X"]) == stored["y"]
             right = hits.reshape(len(hits), -1).all(axis=1)
         new = rounds.extend(stored, right, latest)
-        return self._become(draft, draft._fit_frozen(new, method, settings))
+        self._become(draft, draft._fit_frozen(new, method, settings))
+        self._rounds["in_pickles"] = True
+        return self
 
     def predict(self, X: ArrayLike) -> HostArray:
         """Predict with the boosted head.
@@ -266,6 +272,7 @@ class BaseLLBoost(DefaultsOnLoadMixin, MetaEstimatorMixin, BaseEstimator):
         """Check the set-up, and return a copy that takes the state while a fit runs."""
         parameters, model = self.get_params(deep=False), self._model()
         check_wrapped(model)
+        privacy.check_rows_given(parameters)
         validation.check_parameters(parameters)
         validation.check_protect(parameters)
         method, fixes = self._method(), must_fix is not None and must_fix is not False
@@ -278,9 +285,7 @@ class BaseLLBoost(DefaultsOnLoadMixin, MetaEstimatorMixin, BaseEstimator):
                 f"{name} is not one."
             )
         validation.check_fit_arguments(model, self.protect, X_val, y_val, weights_val)
-        draft = object.__new__(type(self))
-        draft.__dict__ = self.__dict__.copy()
-        return draft, method
+        return copy.copy(self), method
 
     def _method(self) -> Method:
         return Method.of(self._model(), self.get_params(deep=False))
@@ -361,8 +366,39 @@ class BaseLLBoost(DefaultsOnLoadMixin, MetaEstimatorMixin, BaseEstimator):
             self._rounds = stored | {"checksum": None}
         super().__setattr__(name, value)
 
+    def get_params(self, deep: bool = True) -> dict[str, Any]:
+        """Get the parameters. A printed estimator shows only the shapes of its rows.
+
+        Parameters
+        ----------
+        deep : bool, default=True
+            Whether to add those of the estimators inside.
+
+        Returns
+        -------
+        params : dict
+            The parameters by name.
+        """
+        parameters = super().get_params(deep)
+        return (
+            privacy.without_rows(parameters) if privacy.is_for_display() else parameters
+        )
+
+    def __copy__(self) -> Self:
+        twin = object.__new__(type(self))
+        twin.__dict__ = self.__dict__.copy()
+        return twin
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        twin = memo[id(self)] = object.__new__(type(self))
+        twin.__dict__ = copy.deepcopy(self.__dict__, memo)
+        return twin
+
     def __getstate__(self) -> dict[str, Any]:
         state = dict(super().__getstate__())
+        stored = state.get("_rounds") or {"in_pickles": False}
+        if "estimator_" in state and not stored.get("in_pickles", True):
+            state = privacy.without_rows(state) | {"_rounds": None}
         return state | {"estimator": wrappers.without_history(state.get("estimator"))}
 
     def __setstate__(self, state: dict[str, Any]) -> None:

@@ -13,12 +13,14 @@ from skboost._llboost import validation
 from skboost._llboost.arrays.backend import to_host
 from skboost._llboost.arrays.rows import FEATURE_FORMAT, is_mapped
 from skboost._llboost.arrays.stored import is_unread, rows_to_sample, with_known_length
-from skboost._llboost.data.holdout import check_unseen
+from skboost._llboost.data.holdout import unseen_rows
 from skboost._llboost.data.samples import Sample, count_rows
 from skboost._llboost.data.targets import Task
 from skboost._llboost.feature_subspace import FeatureSubspace
 from skboost._llboost.fit.dispatch import Method
 from skboost._llboost.heads import columns, wrappers
+from skboost._llboost.heads.categories import as_booster_takes
+from skboost._llboost.heads.corrected import original_of
 from skboost._llboost.heads.linear.networks import is_network, is_skorch
 from skboost._llboost.subspace.sources import is_table
 
@@ -41,18 +43,17 @@ class Inputs:
     task: Task
 
     def holdout(self, old: Sample | FeatureSubspace, new: Sample) -> Any:
-        """Return the holdout if there is one. It must be large enough, and unseen."""
+        """Return the holdout if there is one, and the mask of its unseen rows."""
         if (given := self.booster.holdout) is None:
             return None
         if wrappers.is_frozen(self.model):
             columns.check_named_alike(self.model, given, new.X, "holdout")
         rows = self.rows(given, "holdout")
+        seen = (each.X for each in (old, new) if isinstance(each, Sample))
+        unseen = unseen_rows(rows, *seen)
         if (limit := self.booster.max_change_rate) is not None:
-            most_changes(count_rows(rows), limit)
-        for name, seen in (("protected", old), ("new", new)):
-            if isinstance(seen, Sample):
-                check_unseen(rows, seen.X, name)
-        return rows
+            most_changes(int(unseen.sum()), limit)
+        return rows, unseen
 
     def sample(
         self, X: Any, y: Any, weights: Any, suffix: str, *, reset: bool = False
@@ -84,6 +85,10 @@ class Inputs:
         if raw and isinstance(X, Mapping) and not sparse.issparse(X):
             return X  # a net's named inputs have no columns
         X = with_known_length(X)
+        if is_table(X) and not wrappers.all_transformers(self.model):
+            inner = original_of(wrappers.all_layers(self.model)[-1])
+            if name is None or wrappers.is_frozen(self.model):
+                X = as_booster_takes(inner, X, thorough=name is not None)
         stays = name == "protect" and not raw and self._streams(X)
         stays = stays or (name == "holdout" and is_unread(X))
         X = X if stays else to_host(X)

@@ -13,7 +13,6 @@ from skboost._llboost.arrays.devices import check_device
 from skboost._llboost.feature_subspace import FeatureSubspace
 from skboost._llboost.heads import wrappers
 from skboost._llboost.heads.linear.networks import is_network, is_skorch
-from skboost._warnings import warn
 
 
 def check_weights(weights: Any, n_rows: int, name: str) -> HostArray | None:
@@ -209,9 +208,10 @@ def check_fit_arguments(
             "and wrap it in sklearn.frozen.FrozenEstimator."
         )
     elif wrappers.is_fitted(model):
-        warn(
-            "The head is already fitted, but will be cloned and fitted again. To "
-            "boost it as it is, wrap it in sklearn.frozen.FrozenEstimator."
+        raise ValueError(
+            "The model is already fitted, and would be cloned and fitted again, which "
+            "loses its predictions. To patch it as it is, wrap it in "
+            "sklearn.frozen.FrozenEstimator. To fit it again, pass clone(model)."
         )
     transforms = wrappers.transformers(model) or is_network(head)
     if isinstance(protect, FeatureSubspace) and transforms:

@@ -10,9 +10,9 @@ from scipy import sparse, stats
 from skboost._llboost.arrays.backend import HostArray, block_slices
 from skboost._llboost.arrays.stored import fetch_rows, is_unread
 from skboost._llboost.subspace.sources import is_table
-from skboost._warnings import warn
 
-REMEDY = "Give rows that neither trained the model nor are in this fit."
+# Copies are put down to chance unless they are less likely than this.
+SIGNIFICANCE = 0.01
 
 
 def in_blocks(X: Any) -> Iterator[Any]:
@@ -24,24 +24,29 @@ def in_blocks(X: Any) -> Iterator[Any]:
         yield fetch_rows(X, rows)
 
 
-def check_unseen(holdout: Any, seen: Any, name: str) -> None:
-    """Raise if most of ``holdout`` is among the ``seen`` rows, and warn if much is.
+def unseen_rows(holdout: Any, *seen: Any) -> HostArray:
+    """Mark the rows of a holdout that count: all but copies of the ``seen`` rows.
 
-    In a table of few distinct values a fresh row is often a copy by chance: as often
-    as one of the seen rows has a copy among the others (Good, 1953).
+    A protected row never changes, so counting it would understate the change rate. But
+    in a table of few distinct values a fresh row is often a copy by chance: as often as
+    one of the seen rows has a copy among the others (Good, 1953). So many copies stay.
     """
-    keys, counts = np.unique(_keys(seen), return_counts=True)
-    copies = np.isin(_keys(holdout), keys)
-    by_chance = (counts[counts > 1].sum() + 1) / (counts.sum() + 1)
-    n_copies, n_rows = int(copies.sum()), len(copies)
-    excess = (n_copies / n_rows - by_chance) / (1 - by_chance or 1.0)
-    if stats.binom.sf(n_copies - 1, n_rows, by_chance) > 1e-4 and excess < 1:
-        return
-    found = f"{n_copies:,} of the {n_rows:,} rows of holdout are {name} rows"
-    if excess > 0.5:
-        raise ValueError(f"{found}, so it says nothing of unseen ones. {REMEDY}")
-    if excess > 0.05:
-        warn(f"{found}, so the change rate on unseen rows may be higher. {REMEDY}")
+    own = _keys(holdout)
+    unseen = np.ones(len(own), dtype=bool)
+    for rows in seen:
+        keys, counts = np.unique(_keys(rows), return_counts=True)
+        copies = np.flatnonzero(np.isin(own, keys) & unseen)
+        by_chance, n_rows = counts[counts > 1].sum() / counts.sum(), unseen.sum()
+        if stats.binom.sf(len(copies) - 1, n_rows, by_chance) < SIGNIFICANCE:
+            n_kept = int((n_rows - len(copies)) * by_chance / (1 - by_chance))
+            unseen[np.random.default_rng(0).permutation(copies)[n_kept:]] = False
+    if not unseen.any():
+        raise ValueError(
+            f"All {len(own):,} rows of holdout are protected or new rows, so it says "
+            "nothing of unseen ones. Give rows that neither trained the model nor are "
+            "in this fit."
+        )
+    return unseen
 
 
 def _keys(X: Any) -> HostArray:

@@ -32,7 +32,7 @@ def store(sample: Sample, protect: Any) -> Stored:
         name: np.array(value) if isinstance(value, np.memmap) else copy.deepcopy(value)
         for name, value in fields.items()
     }
-    return copies | {"checksum": _checksum(protect)}
+    return copies | {"checksum": _checksum(protect), "in_pickles": False}
 
 
 def check_protect(stored: Stored, protect: Any) -> None:

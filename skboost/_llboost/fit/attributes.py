@@ -11,11 +11,12 @@ from skboost._llboost.feature_subspace import FeatureSubspace
 from skboost._llboost.fit import messages
 from skboost._llboost.fit.change_rate import Holdout, hold_back
 from skboost._llboost.fit.dispatch import Method
+from skboost._llboost.fit.harm import check_harm
 from skboost._llboost.fit.job import Job
 from skboost._llboost.fit.patch import find_patch
 from skboost._llboost.fit.scoring import DistinctRows, Scorer
 from skboost._llboost.fit.solve import Patch, Solver
-from skboost._llboost.heads.encoders import warn_of_unknown_categories
+from skboost._llboost.heads.categories import check_new_categories
 from skboost._llboost.heads.linear.new_classes import with_classes
 from skboost._warnings import warn
 from skboost.exceptions import HeadKeptWarning
@@ -41,17 +42,16 @@ def fit_attributes(
     adds = settings.new_classes == "add"
     grown = with_classes(model, new, protected) if adds else None
     head = method.head.of(model if grown is None else grown, protected, new, settings)
-    if picked:
-        warn_of_unknown_categories(model, new.X)
+    if picked and isinstance(protected, Sample):
+        check_new_categories(model, protected.X, new.X)
     kind = method.solver_for(head)
     with kind.backend(head, settings) as backend:
         solver = kind(Job.of(head, settings, backend))
-        unseen = None if holdout is None else Holdout(solver.job, holdout)
+        unseen = None if holdout is None else Holdout(solver.job, *holdout)
         patch, rates = find_patch(solver), WITHOUT_HOLDOUT
         if unseen is not None:
             patch, rates = hold_back(solver, patch, unseen)
-        if picked and new.must_fix is None and grown is None:
-            messages.warn_if_all_wrong(solver.job)
+        check_harm(solver.job, patch, adds_classes=grown is not None)
         if patch.status not in ("boosted", "zero_gamma"):
             hint = " If rows of a new class are protected, take them out."
             cause = messages.why_kept(solver, patch)

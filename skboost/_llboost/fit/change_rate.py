@@ -24,7 +24,7 @@ from skboost._llboost.fit.patch import keep_promises
 from skboost._llboost.fit.solve import Patch, Solver
 from skboost._llboost.fit.verify import unchanged, verify
 from skboost._llboost.heads.base import HeadRows, Step
-from skboost._llboost.heads.columns import warn_of_other_scale
+from skboost._llboost.heads.columns import check_same_scale
 from skboost._llboost.heads.linear.networks import as_net_input
 from skboost._llboost.links.base import DecisionLink
 
@@ -35,15 +35,15 @@ N_TRACED = 25
 
 
 class Holdout:
-    """Unlabelled rows that play no part in learning."""
+    """Unlabelled rows that play no part in learning. Those marked ``unseen`` count."""
 
-    def __init__(self, job: Job, X: Any) -> None:
-        self.job, self._X = job, X
+    def __init__(self, job: Job, X: Any, unseen: HostArray) -> None:
+        self.job, self._X, self._unseen = job, X, unseen
         self._predictions = self._predict(job.head.patched(None))
         self.n_rows = len(self._predictions)
-        if not job.head.takes_raw_rows:
+        if job.settings.uses_protect and not job.head.takes_raw_rows:
             first = job.head.read(Sample(next(in_blocks(X))))
-            warn_of_other_scale(first, job.head.new, "holdout")
+            check_same_scale(first, job.head.new, "holdout")
 
     def count(self, model: Any) -> int:
         """Count the rows that a patched model changes, by its own ``predict``."""
@@ -54,7 +54,8 @@ class Holdout:
 
     def scores(self, step: Step | None) -> HostArray:
         """Return the rows' scores after a step."""
-        return np.hstack([self.job.head.scores(rows, step) for rows in self._rows])
+        scores = np.hstack([self.job.head.scores(rows, step) for rows in self._rows])
+        return scores[:, self._unseen]
 
     def changed(self, scores: HostArray) -> HostArray:
         """Mark the rows that change if they get these scores."""
@@ -64,7 +65,9 @@ class Holdout:
 
     def _predict(self, model: Any) -> HostArray:
         blocks = (model.predict(as_net_input(model, X)) for X in in_blocks(self._X))
-        return np.concatenate([np.reshape(each, (len(each), -1)) for each in blocks])
+        return np.concatenate([np.reshape(each, (len(each), -1)) for each in blocks])[
+            self._unseen
+        ]
 
     def _moved(self, old: HostArray, new: HostArray) -> HostArray:
         if (limit := self.job.settings.max_drift) is None:

@@ -12,6 +12,7 @@ from skboost._llboost.data.settings import Settings
 from skboost._llboost.data.targets import Classification, Regression
 from skboost._llboost.fit.scoring import DistinctRows, Scorer
 from skboost._llboost.heads.base import Head, HeadRows
+from skboost._llboost.heads.objectives.links import class_weights
 from skboost._llboost.heads.responses import Response
 from skboost._llboost.links.base import DecisionLink, Link
 
@@ -48,12 +49,19 @@ class Job:
         """Ask the head for its link, and give the new rows their roles."""
         fair = ~head.new.sample.marks("must_fix")
         new = DistinctRows.of(head, head.new.where(fair) if fair.any() else head.new)
+        head.objective.check_rows(
+            learns=bool(fair.any()),
+            has_scorer=settings.scoring is not None,
+            has_weights=head.new.sample.weights is not None,
+        )
         link = head.link(new.scores, new.y, new.weights)
 
         usual = (Regression if head.classes is None else Classification).scoring
         scoring = usual if settings.scoring is None else settings.scoring
         judge = scorer = Scorer(head, new, link, scoring, backend)
-        weighted = new.reweighted(head.class_weights(new.y, new.weights))
+        weighted = new.reweighted(
+            class_weights(head.objective, head.classes, new.y, new.weights)
+        )
         # Without the user's scorer, a model with its own objective is judged by that.
         if settings.scoring is None and (link.scoring != usual or weighted is not new):
             judge = Scorer(head, weighted, link, link.scoring, backend)

@@ -1,13 +1,10 @@
-"""Warnings about a finished fit: above all, why it kept the model as it was."""
+"""The warning that says why a fit kept the model as it was."""
 
 import math
 
 from skboost._llboost.constraints.outputs import KeepOutputs
-from skboost._llboost.fit.job import Job
 from skboost._llboost.fit.solve import Patch, Solver
-from skboost._llboost.links.base import DecisionLink
 from skboost._llboost.solvers.convex.selection import MIN_GROUPS
-from skboost._warnings import warn
 
 KEPT = "so the head is kept"
 
@@ -15,20 +12,6 @@ KEPT = "so the head is kept"
 def why_kept(solver: Solver, patch: Patch) -> str:
     """Return the cause of a patch's ``reason``, with its figures, and what may help."""
     return _EXPLAINED[patch.reason](solver, patch)
-
-
-def warn_if_all_wrong(job: Job) -> None:
-    """Warn of new rows that look as if they had been picked for being mistakes."""
-    link, new = job.link, job.new
-    if not isinstance(link, DecisionLink):
-        return
-    labels = link.targets(new.y, job.head.n_outputs)
-    if (link.decide(new.scores) != labels).any(axis=0).all():
-        warn(
-            "The head is wrong on every new row. Rows that were picked for being wrong "
-            "are no fair sample, and learning from them can do harm. To correct just "
-            "these, pass must_fix=True."
-        )
 
 
 def _no_direction(solver: Solver, patch: Patch) -> str:

@@ -4,10 +4,8 @@ import math
 from dataclasses import replace
 
 from skboost._llboost.constraints.outputs import KeepOutputs
-from skboost._llboost.fit.harm import warn_if_ruinous
 from skboost._llboost.fit.solve import Patch, Solver
 from skboost._llboost.fit.verify import unchanged, verify
-from skboost._llboost.heads.base import WeightsHead
 
 # The shares of a step that are tried. The first few only round it another way.
 LENGTHS = (1 - 1e-6, 1 - 1e-5, 1 - 1e-4, 0.999, 0.99, 0.9, 0.7, 0.5, 0.25, 0.1, 0.01)
@@ -15,23 +13,9 @@ LENGTHS = (1 - 1e-6, 1 - 1e-5, 1 - 1e-4, 0.999, 0.99, 0.9, 0.7, 0.5, 0.25, 0.1, 
 
 def find_patch(solver: Solver) -> Patch:
     """Return a better model that keeps every promise, or else a copy of the user's."""
-    job, learned = solver.job, _learn(solver)
-    if job.fix is None:
-        return keep_promises(solver, learned)
-    patch = keep_promises(solver, solver.fix(learned))
-    # A limit on the change rate is measured, and added trees leave no free direction.
-    estimates = job.settings.max_change_rate is None and isinstance(
-        job.head, WeightsHead
-    )
-    if (
-        estimates
-        and patch.step is not None
-        and job.head.new.sample.marks("must_fix").any()
-    ):
-        warn_if_ruinous(
-            job, patch.step if learned.step is None else patch.step - learned.step
-        )
-    return patch
+    patch = _learn(solver)
+    patch = replace(patch, learned=patch.step)
+    return keep_promises(solver, patch if solver.job.fix is None else solver.fix(patch))
 
 
 def keep_promises(solver: Solver, patch: Patch) -> Patch:

@@ -22,6 +22,8 @@ class Patch:
 
     Attributes
     ----------
+    learned : step or None
+        What was learned from the new rows, before any were fixed.
     reason : str
         Why there is no step, if there is none.
     gamma : float
@@ -45,6 +47,7 @@ class Patch:
     model: Any = None
     findings: Findings = Findings(0.0, 0, {})  # noqa: RUF009
     rejected: Findings | None = None
+    learned: Step | None = None
 
     @property
     def status(self) -> str:

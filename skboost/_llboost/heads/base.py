@@ -14,6 +14,7 @@ from skboost._llboost.data.samples import Sample, take_rows
 from skboost._llboost.data.settings import Settings
 from skboost._llboost.data.targets import encode
 from skboost._llboost.feature_subspace import FeatureSubspace
+from skboost._llboost.heads.objectives import Objective
 from skboost._llboost.heads.responses import Response
 from skboost._llboost.links.base import Link
 from skboost._llboost.subspace.sources import summarise
@@ -102,6 +103,7 @@ class Head(ABC):
     ----------
     model : estimator
         The model as the user gave it, which is never changed.
+    objective : Objective
     protected : ProtectedRows
     new : HeadRows
     n_outputs : int
@@ -128,6 +130,7 @@ class Head(ABC):
     more_room: ClassVar[tuple[str, ...]] = ()
 
     model: Any
+    objective: Objective
     protected: ProtectedRows
     new: HeadRows
     n_outputs: int
@@ -147,6 +150,10 @@ class Head(ABC):
         """Return each target's index among the classes, or else a column an output."""
         return encode(y, None if self.multilabel else self.classes, self.n_outputs)
 
+    def points(self, rows: HeadRows) -> Any:
+        """Return a matrix of numbers that tells these rows apart from others."""
+        return rows.matrix
+
     def nearest_protected(self, rows: HeadRows) -> HostArray:
         """Return the index of the protected row that is nearest to each of these."""
         return self.protected.nearest(rows.matrix)
@@ -157,6 +164,14 @@ class Head(ABC):
         """Run the user's model and a patched one on the user's rows."""
         before, after = (self.outputs(each, X) for each in (self.model, model))
         return check_outputs(zip(before, after, strict=True), link, promises)
+
+    def other_reading(self, model: Any, X: Any) -> HostArray | None:
+        """Return the scores that a model's file can also give, if it has two sets."""
+        return None
+
+    def predictions(self, scores: HostArray) -> HostArray:
+        """Return what ``outputs`` gives for rows that have these scores."""
+        return scores if self.response is None else self.response.predict(scores)
 
     @abstractmethod
     def read(self, sample: Sample) -> HeadRows:
@@ -169,10 +184,6 @@ class Head(ABC):
     @abstractmethod
     def link(self, scores: HostArray, y: HostArray, weights: HostArray) -> Link:
         """Return the model's link, given new rows with encoded targets."""
-
-    @abstractmethod
-    def class_weights(self, y: HostArray, weights: HostArray) -> HostArray | None:
-        """Return the factor that the model's own weighting gives each new row."""
 
     @abstractmethod
     def scored(self, step: Step | None) -> Any:

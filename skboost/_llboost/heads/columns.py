@@ -14,7 +14,6 @@ from skboost._llboost.heads.base import HeadRows
 from skboost._llboost.heads.linear.models import LinearClassifier, LinearRegressor
 from skboost._llboost.heads.linear.networks import is_skorch
 from skboost._llboost.subspace.sources import column_names
-from skboost._warnings import warn
 
 OUTER_PIPELINE = (
     "A Pipeline around LLBoost transforms X, but never protect or holdout. Make the "
@@ -56,8 +55,8 @@ def check_named_alike(model: Any, protect: Any, X: Any, name: str) -> None:
         )
 
 
-def warn_of_other_scale(old: HeadRows, new: HeadRows, name: str) -> None:
-    """Warn if the new rows' entries are of a scaler's size, and the others' far off."""
+def check_same_scale(old: HeadRows, new: HeadRows, name: str) -> None:
+    """Raise if the new rows' entries have a scaler's size, and the others' do not."""
     if min(len(new.sample), len(old.sample)) < MIN_ROWS:
         return
     # Only all of a summary's rows together stand for the real ones.
@@ -65,10 +64,12 @@ def warn_of_other_scale(old: HeadRows, new: HeadRows, name: str) -> None:
     old_size, new_size = _size(old, most), _size(new, MAX_ROWS)
     near_one = 1 / 100 < new_size < SCALE_FACTOR
     if near_one and not 1 / SCALE_FACTOR < old_size / new_size < SCALE_FACTOR:
-        warn(
+        raise ValueError(
             f"{name} is on another scale than X: its entries are about {old_size:.2g} "
             f"in size, and those of X {new_size:.2g}. If it has missed a transformer, "
-            f"the guarantee is for other rows than yours. {OUTER_PIPELINE}"
+            f"the guarantee would be for other rows than yours. {OUTER_PIPELINE} If "
+            "the scales really differ that much, call fit(X_old, y_old, X_val=..., "
+            "y_val=...) in place of protect."
         )
 
 

@@ -69,7 +69,9 @@ class Origin:
         return values
 
 
-def trace_columns(steps: Sequence[Any], n_given: int, n_made: int) -> list[Origin]:
+def trace_columns(
+    steps: Sequence[Any], n_given: int, n_made: int | None
+) -> list[Origin]:
     """Follow ``n_given`` columns through fitted transformers that make ``n_made``."""
     origins = [Origin(frozenset([j])) for j in range(n_given)]
     for step in steps:

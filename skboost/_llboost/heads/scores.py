@@ -105,12 +105,6 @@ class ScoredModel:
             scores, y, weights, temperature=self._temperature, threshold=self._threshold
         )
 
-    def class_weights(self, y: HostArray, weights: HostArray) -> HostArray | None:
-        """Return the factor that the model's own weighting gives each new row."""
-        if self.classes is None:
-            return None
-        return links.class_weights(self.objective, self.classes, y, weights)
-
     def identity(self) -> Any:
         """Return a model that predicts from scores as this one does, or None."""
         if self.response is not None or self._threshold:

@@ -37,7 +37,7 @@ class Columns:
         if names and layout.names and set(layout.names) <= set(names):
             names = layout.names
         tables = [arranged(X, names) for X in samples]
-        own = _own_categories(layout, tables)
+        own = own_categories(layout, tables)
         words = {j for table in tables for j in _word_columns(layout, table)}
         columns = cls(
             replace(layout, categories=()),
@@ -59,15 +59,23 @@ class Columns:
 
     @property
     def free(self) -> HostArray:
-        """The columns that a correction may read, and leave the model monotone."""
-        return np.setdiff1d(np.arange(self.n_columns), self.layout.monotone).astype(int)
+        """The columns that a correction may read: neither monotone nor ignored."""
+        barred = self.layout.monotone + self.layout.ignored
+        return np.setdiff1d(np.arange(self.n_columns), barred).astype(int)
 
     def check_any_free(self) -> None:
-        """Raise if a correction may read no column."""
-        if not len(self.free):
+        """Raise unless a correction may read some columns, and all those together."""
+        free, groups = set(self.free.tolist()), self.layout.interactions
+        if not free:
             raise ValueError(
-                "The model is declared monotone in every column, and a correction that "
-                "read any of them would not be. Fit the model again with the new rows."
+                "The model is monotone in every column that it does not ignore, and a "
+                "correction that read any of them would not be. Fit the model again "
+                f"with the new rows. {self.layout.hint}"
+            )
+        if groups and len(free) > 1 and not any(free <= set(each) for each in groups):
+            raise ValueError(
+                "The model has interaction constraints, and a correction that read all "
+                "its columns would break them. Fit the model again with the new rows."
             )
 
     def __call__(
@@ -182,7 +190,7 @@ def _is_category(table: Any, j: int) -> bool:
     return is_frame and table[:, j].dtype in (nw.Categorical, nw.Enum)
 
 
-def _own_categories(layout: Layout, tables: list[Any]) -> dict[int, tuple[Any, ...]]:
+def own_categories(layout: Layout, tables: list[Any]) -> dict[int, tuple[Any, ...]]:
     """Find the columns of the model's lists of values, which LightGBM does not say."""
     if not layout.categories:
         return {}

@@ -3,14 +3,29 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 from scipy.stats import norm
 
-from skboost._llboost.arrays.backend import Array
+from skboost._llboost.arrays.backend import Array, HostArray
 from skboost._llboost.links.base import Link
 from skboost._llboost.links.sigmoid import softplus_and_sigmoid
 
 # The share of the errors' spread over which the loss's corner is rounded.
 ROUNDED = 0.05
+
+
+def robust_spread(errors: HostArray, weights: HostArray) -> float:
+    """Return the deviation of normal errors with the same median absolute deviation.
+
+    ``errors`` is (n_outputs, n_rows). Outliers leave the result alone.
+    """
+
+    def median(values: HostArray) -> float:
+        shares = np.broadcast_to(weights, values.shape)
+        return float(np.quantile(values, 0.5, weights=shares, method="inverted_cdf"))
+
+    centred = errors - np.array([[median(each)] for each in errors])
+    return float(1.48 * median(np.abs(centred)) or np.abs(errors).max() or 1.0)
 
 
 class Quantile(Link):

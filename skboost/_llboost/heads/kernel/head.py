@@ -130,6 +130,7 @@ class KernelHead(WeightsHead):
         self._model, self._points, self._kernel = model, points, settings.kernel
         self.model, self.length_scale = model.model, length_scale
         self.classes, self.response = model.classes, model.response
+        self.objective = model.objective
         scores = model.scores(points.new.X).T
         if not np.isfinite(scores).all():
             raise ValueError("The model's scores for the new rows are not all finite.")
@@ -189,13 +190,15 @@ class KernelHead(WeightsHead):
         ends = np.random.default_rng(0).integers(len(points), size=(2, n_rows))
         return self._basis(points[ends].mean(axis=0))
 
+    def points(self, rows: HeadRows) -> HostArray:
+        return self._points.standardiser(self._model.inputs(rows.X))
+
     def nearest_protected(self, rows: HeadRows) -> HostArray:
-        points = self._points.standardiser(self._model.inputs(rows.X))
-        return distances(points, self._points.old_points).argmin(axis=1)
+        return distances(self.points(rows), self._points.old_points).argmin(axis=1)
 
     def read(self, sample: Sample) -> HeadRows:
-        points = self._points.standardiser(self._model.inputs(sample.X))
-        return HeadRows(sample, sample.X, self._basis(points))
+        rows = HeadRows(sample, sample.X, None)
+        return replace(rows, matrix=self._basis(self.points(rows)))
 
     def scores(self, rows: HeadRows, step: HostArray | None = None) -> HostArray:
         scores = self._model.scores(rows.X)
@@ -206,9 +209,6 @@ class KernelHead(WeightsHead):
 
     def link(self, scores: HostArray, y: HostArray, weights: HostArray) -> Link:
         return self._model.link(scores, y, weights)
-
-    def class_weights(self, y: HostArray, weights: HostArray) -> HostArray | None:
-        return self._model.class_weights(y, weights)
 
     def scored(self, step: HostArray | None) -> Any:
         return self._model.corrected(self._correction(step))

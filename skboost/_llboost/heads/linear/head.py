@@ -20,7 +20,7 @@ from skboost._llboost.data.settings import Settings
 from skboost._llboost.feature_subspace import FeatureSubspace
 from skboost._llboost.heads import objectives, wrappers
 from skboost._llboost.heads.base import HeadRows, ProtectedRows, WeightsHead
-from skboost._llboost.heads.columns import check_names, warn_of_other_scale
+from skboost._llboost.heads.columns import check_names, check_same_scale
 from skboost._llboost.heads.linear.adapter import Opened, as_matrix
 from skboost._llboost.heads.linear.affine import AffineHead
 from skboost._llboost.heads.linear.blocks import HeadPair
@@ -80,8 +80,8 @@ class LinearHead(WeightsHead):
         settings: Settings,
     ) -> None:
         self.model, X = model, wrappers.transform(model, new.X)
-        self._objective = objectives.read(wrappers.all_layers(model)[-1])
-        self._objective.check(is_classifier(model))
+        self.objective = objectives.read(wrappers.all_layers(model)[-1])
+        self.objective.check(is_classifier(model))
         self._opened = open_estimator(wrappers.layers(model)[-1], X)
         self.response = self._opened.response
         self.new = HeadRows(new, *self._features(X, whole=True))
@@ -119,7 +119,7 @@ class LinearHead(WeightsHead):
             predictions = self.response.predict(self.scores(self.protected))
             self.terms *= max(1.0, float(predictions.max()))
         if settings.uses_protect:
-            warn_of_other_scale(self.protected, self.new, "protect")
+            check_same_scale(self.protected, self.new, "protect")
 
     @property
     def weights(self) -> HostArray:  # type: ignore[override]
@@ -142,7 +142,7 @@ class LinearHead(WeightsHead):
 
     def link(self, scores: HostArray, y: HostArray, weights: HostArray) -> Link:
         if self.classes is None:
-            return links.regressor_link(self._objective, scores, y, weights)
+            return links.regressor_link(self.objective, scores, y, weights)
         temperature = 1.0 if self._affine.gives_logits else None
         return links.classifier_link(
             scores,
@@ -151,11 +151,6 @@ class LinearHead(WeightsHead):
             temperature=temperature,
             threshold=self._opened.threshold,
         )
-
-    def class_weights(self, y: HostArray, weights: HostArray) -> HostArray | None:
-        if self.classes is None:
-            return None
-        return links.class_weights(self._objective, self.classes, y, weights)
 
     def scored(self, step: HostArray | None) -> Any:
         return self._opened.scored(self._perturbed(step))

@@ -134,7 +134,9 @@ class OpenedBooster(Opened):
         weights = np.vstack([np.atleast_2d(head.coef_).T, bias])
         self._model["weights"] = weights.ravel().tolist()
         model = copy.deepcopy(self.estimator)
-        model.get_booster().load_model(bytearray(json.dumps(self._stored), "utf-8"))
+        model.get_booster().load_model(
+            bytearray(json.dumps(self._stored, ensure_ascii=False), "utf-8")
+        )
         return model
 
     def scored(self, head: Any) -> Any:

@@ -12,7 +12,7 @@ from skboost._llboost.arrays.backend import HostArray
 from skboost._llboost.heads.objectives import catboost, lightgbm, sklearn, xgboost
 from skboost._llboost.heads.objectives.record import Layout, Objective
 
-__all__ = ["Layout", "Objective", "library_of", "raw_scores", "read"]
+__all__ = ["Layout", "Objective", "check_table", "library_of", "raw_scores", "read"]
 
 _READERS = {"xgboost": xgboost, "lightgbm": lightgbm, "catboost": catboost}
 
@@ -31,6 +31,11 @@ def read(model: Any) -> Objective:
     if library := library_of(model):
         return _READERS[library].read(model)
     return sklearn.read(model, read)
+
+
+def check_table(model: Any, names: tuple[str, ...] | None) -> int:
+    """Check a table's names for a booster, and count its categorical columns."""
+    return _READERS[library_of(model)].check_table(model, names)
 
 
 def raw_scores(model: Any, X: Any) -> HostArray:

@@ -15,9 +15,11 @@ _OBJECTIVES: dict[str, dict[str, Any]] = {
     "Expectile": {"loss": "expectile"},
     "Huber": record.HUBER,
     "LogCosh": record.HUBER,
-    **dict.fromkeys(["Lq", "MAPE", "RMSPE"], record.SQUARED_INSTEAD),
-    "PythonUserDefinedPerObject": record.SQUARED_INSTEAD,
-    "PythonUserDefinedMultiTarget": record.SQUARED_INSTEAD,
+    "MAPE": record.MAPE,
+    "RMSPE": {"relative": 2},
+    "Lq": record.OTHER_LOSS,
+    "PythonUserDefinedPerObject": record.OTHER_LOSS,
+    "PythonUserDefinedMultiTarget": record.OTHER_LOSS,
     "Poisson": record.POISSON,
     "Tweedie": record.TWEEDIE,
     "LogLinQuantile": {"refusal": "it predicts the logarithm of its targets"},
@@ -52,7 +54,9 @@ def read(model: Any) -> Objective:
         fields = {"refusal": "it has columns of embeddings, which cannot be compared"}
     words = model.get_cat_feature_indices() + model.get_text_feature_indices()
     signs = parameters.get("monotone_constraints", {})
+    unused = (j for j, w in parameters.get("feature_weights", {}).items() if not w)
     layout = Layout(
+        ignored=tuple(map(int, (*parameters.get("ignored_features", ()), *unused))),
         names=tuple(model.feature_names_),
         monotone=tuple(sorted(int(j) for j, sign in signs.items() if sign)),
         categorical=tuple(sorted(words)),

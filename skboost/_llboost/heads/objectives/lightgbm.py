@@ -1,5 +1,6 @@
 """LightGBM's models, from their text, which has each objective by one name."""
 
+import json
 import math
 import re
 from typing import Any
@@ -13,8 +14,8 @@ _OBJECTIVES: dict[str, dict[str, Any]] = {
     "quantile": {"loss": "quantile"},
     "huber": record.HUBER,
     "fair": record.HUBER,
-    "mape": record.SQUARED_INSTEAD,
-    "custom": record.SQUARED_INSTEAD,
+    "mape": record.MAPE,
+    "custom": record.OTHER_LOSS,
     "poisson": record.POISSON,
     "gamma": record.GAMMA,
     "tweedie": record.TWEEDIE,
@@ -48,10 +49,11 @@ def read(model: Any) -> Objective:
         held["levels"] = (float(settings["alpha"]),)
     elif name == "tweedie":
         held["power"] = float(settings["tweedie_variance_power"])
-    elif name == "binary" and settings.get("is_unbalance") == "1":
+    elif name in ("binary", "multiclassova") and settings.get("is_unbalance") == "1":
         held["class_weights"] = "balanced"
     elif name == "binary":
         held["positive_weight"] = float(settings.get("scale_pos_weight", 1))
+    held["has_offset"] = _has_offset(text, name, settings)
     fields = held | _OBJECTIVES.get(name, record.UNKNOWN)
     return Objective(
         "lightgbm", name, layout=_layout(booster, header, settings), **fields
@@ -64,17 +66,59 @@ def raw_scores(model: Any, X: Any) -> Any:
     return vars(model).get("booster_", model).predict(X, raw_score=True)
 
 
+def check_table(model: Any, names: tuple[str, ...] | None) -> int:
+    """Raise for other column names, which LightGBM itself would take by position.
+
+    Return the number of columns whose categories the model has stored.
+    """
+    booster = getattr(model, "booster_", model)
+    own = booster.feature_name()
+    given = [name.replace(" ", "_") for name in names or own]
+    if given != own and own[0] != "Column_0":
+        raise ValueError(
+            f"The rows have the columns {given}, but LightGBM was trained on {own}, "
+            "and goes by position. Select its column names, in that order."
+        )
+    return len(booster.pandas_categorical or ())
+
+
+def _has_offset(text: str, name: str, settings: dict[str, str]) -> bool:
+    """Tell from the first tree whether training had an ``init_score``.
+
+    Without one, that tree takes in the targets' average, and records no shrinkage.
+    Neither happens if that average is exactly 0, but then the root's value is 0 too.
+    """
+    first = dict(re.findall(r"^(shrinkage|internal_value)=(\S+)", text, re.M)[1::-1])
+    plain = settings.get("boosting") == "gbdt" and settings["boost_from_average"] == "1"
+    if not plain or float(first.get("shrinkage", 1)) == 1:
+        return False
+    if name in ("poisson", "gamma", "tweedie", "multiclass"):
+        return True
+    every_row = settings["bagging_freq"] == "0" and "goss" not in settings.values()
+    moved = abs(float(first.get("internal_value", 0))) > 1e-6
+    return name in ("regression", "binary", "cross_entropy") and every_row and moved
+
+
 def _layout(booster: Any, header: dict[str, str], settings: dict[str, str]) -> Layout:
     signs = header.get("monotone_constraints", "").split()
     # A column of numbers has a range, and one that was constant has "none".
     ranges = header["feature_infos"].split()
-    listed = settings.get("categorical_feature", "").split(",")
+    declared = settings.get("categorical_feature", "").split(",")
     categorical = [
         j
         for j, values in enumerate(ranges)
-        if (str(j) in listed if values == "none" else values[0] != "[")
+        if (str(j) in declared if values == "none" else values[0] != "[")
     ]
+    weights = json.loads(f"[{settings.get('feature_contri', '')}]")
+    groups = json.loads(f"[{settings.get('interaction_constraints', '')}]")
+    # A column that no constraint lists is never used.
+    listed = {j for group in groups for j in group} or range(len(ranges))
+    unused = (
+        j for j in range(len(ranges)) if j not in listed or weights[j : j + 1] == [0]
+    )
     return Layout(
+        ignored=tuple(unused),
+        interactions=tuple(map(tuple, groups)),
         monotone=tuple(j for j, sign in enumerate(signs) if sign != "0"),
         categorical=tuple(categorical),
         categories=tuple(map(tuple, booster.pandas_categorical or ())),

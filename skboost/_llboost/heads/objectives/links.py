@@ -9,7 +9,7 @@ from skboost._llboost.links.expectile import Expectile
 from skboost._llboost.links.huber import Huber
 from skboost._llboost.links.identity import Identity
 from skboost._llboost.links.log import Log
-from skboost._llboost.links.quantile import Quantile
+from skboost._llboost.links.quantile import Quantile, robust_spread
 from skboost._llboost.links.share import Share
 from skboost._llboost.links.sigmoid import Sigmoid
 from skboost._llboost.links.softmax import Softmax
@@ -26,17 +26,9 @@ def regressor_link(
         return Share(objective.scale)
     if objective.loss == "expectile":
         return Expectile(objective.levels[0])
-    if objective.loss == "squared":
+    if objective.loss in ("squared", "unknown"):
         return Identity()
-
-    def median(values: HostArray) -> float:
-        shares = np.broadcast_to(weights, values.shape)
-        return float(np.quantile(values, 0.5, weights=shares, method="inverted_cdf"))
-
-    errors = scores - y.T
-    centred = errors - np.array([[median(each)] for each in errors])
-    # That of normal errors with the same median deviation, which outliers leave alone.
-    spread = float(1.48 * median(np.abs(centred)) or np.abs(errors).max() or 1.0)
+    spread = robust_spread(scores - y.T, weights)
     if objective.loss == "quantile":
         return Quantile(objective.levels, spread)
     # A head that fits its own rows too well has a scale_ far below its real errors'.
@@ -67,9 +59,14 @@ def classifier_link(
 
 
 def class_weights(
-    objective: Objective, classes: HostArray, y: HostArray, weights: HostArray
+    objective: Objective, classes: HostArray | None, y: HostArray, weights: HostArray
 ) -> HostArray | None:
-    """Return the factor that the model's class weights give each new row, or None."""
+    """Return the factor that the model's own weighting gives each new row, or None."""
+    if classes is None:
+        if not objective.relative:
+            return None
+        factors = np.maximum(np.abs(y).mean(axis=1), 1.0) ** -objective.relative
+        return factors / np.average(factors, weights=weights)
     given = objective.class_weights
     if y.ndim > 1 or (not given and objective.positive_weight == 1):
         return None

@@ -4,8 +4,6 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from skboost._warnings import warn
-
 
 @dataclass(frozen=True)
 class Layout:
@@ -17,6 +15,12 @@ class Layout:
         The columns in the model's order, if it picks them by name.
     monotone : tuple of int
         The columns in which it is declared to rise, or to fall.
+    ignored : tuple of int
+        The columns that it was told not to use.
+    interactions : tuple of tuples of int
+        The only sets of columns that may act together, if it has such constraints.
+    hint : str
+        What an error says of constraints that were inferred, and not declared.
     categorical : tuple of int or None
         The columns that it splits as categories. None if it does not say.
     categories : tuple of tuples
@@ -45,6 +49,9 @@ class Layout:
     gap: float = math.nan
     absent_is_gap: bool = False
     float32: bool = False
+    ignored: tuple[int, ...] = ()
+    interactions: tuple[tuple[int, ...], ...] = ()
+    hint: str = ""
 
 
 @dataclass(frozen=True)
@@ -56,9 +63,12 @@ class Objective:
     library : {"xgboost", "lightgbm", "catboost", ""}
     name : str
         The library's own word for it.
-    loss : {"squared", "quantile", "expectile", "huber", "tweedie", "log_loss", "hinge"}
-        What a patch minimises. ``levels`` has each output's quantile or expectile, and
-        ``power`` is Tweedie's.
+    loss : str
+        What a patch minimises: "squared", "quantile", "expectile", "huber", "tweedie",
+        "log_loss" or "hinge", or else "unknown". ``levels`` has each output's quantile
+        or expectile, and ``power`` is Tweedie's.
+    relative : int
+        A row's loss is divided by this power of its target's size, if that is above 1.
     response : str
         The function of ``scale * raw`` that gives predictions or probabilities:
         "identity", "exp", "square", "sigmoid", "softmax", "one_vs_rest" or "step".
@@ -69,8 +79,8 @@ class Objective:
         factor for the second of two.
     refusal : str or None
         Why it cannot be patched.
-    warning : str or None
-        What a patch does in its place.
+    has_offset : bool
+        Whether it was trained on top of an offset that each row brought along.
     """
 
     library: str = ""
@@ -85,10 +95,11 @@ class Objective:
     positive_weight: float = 1.0
     layout: Layout = Layout()
     refusal: str | None = None
-    warning: str | None = None
+    relative: int = 0
+    has_offset: bool = False
 
     def check(self, classifier: bool) -> None:
-        """Refuse, or warn of, an objective that a patch cannot follow."""
+        """Refuse an objective that a patch cannot follow."""
         refusal = self.refusal
         if self.library and not refusal:
             if classifier and self.response in ("identity", "exp", "square"):
@@ -100,8 +111,23 @@ class Objective:
                 f"LLBoost cannot patch a model with the objective {self.name!r}: "
                 f"{refusal}."
             )
-        if self.warning:
-            warn(f"The model has the objective {self.name!r}. {self.warning}")
+
+    def check_rows(self, *, learns: bool, has_scorer: bool, has_weights: bool) -> None:
+        """Refuse new rows from which the model would learn the wrong thing."""
+        if self.loss == "unknown" and learns and not has_scorer:
+            raise ValueError(
+                f"LLBoost cannot minimise the objective {self.name!r}, and squared "
+                "error in its place could make it worse. Fix rows with must_fix=True. "
+                "Or give your own measure as scoring: the patch then minimises squared "
+                "error, and is kept only if that measure improves."
+            )
+        if self.has_offset and not has_weights:
+            raise ValueError(
+                "The model was trained with an init_score, which its predict leaves "
+                "out, so a patch would learn that offset a second time. Give y without "
+                "it, and pass sample_weight to say so. For counts, y is the rate and "
+                "sample_weight the exposure. Otherwise use sample_weight=1."
+            )
 
 
 # The fields of an Objective that the libraries have in common.
@@ -113,10 +139,8 @@ GAMMA: dict[str, Any] = TWEEDIE | {"power": 2.0}
 SIGMOID: dict[str, Any] = {"loss": "log_loss", "response": "sigmoid"}
 SOFTMAX: dict[str, Any] = {"loss": "log_loss", "response": "softmax"}
 ONE_VS_REST: dict[str, Any] = {"loss": "log_loss", "response": "one_vs_rest"}
-SQUARED_INSTEAD: dict[str, Any] = {
-    "warning": "The patch minimises squared error in its place. Check on unseen rows "
-    "that your own measure improves."
-}
+OTHER_LOSS: dict[str, Any] = {"loss": "unknown"}
+MAPE: dict[str, Any] = MEDIAN | {"relative": 1}
 RANKING: dict[str, Any] = {"refusal": "it ranks rows within groups"}
 SURVIVAL: dict[str, Any] = {"refusal": "its targets are censored times"}
 UNKNOWN: dict[str, Any] = {

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from itertools import combinations
 from typing import Any
 
 import numpy as np
@@ -18,8 +19,15 @@ from skboost._llboost.heads.objectives.record import Layout, Objective
 _LOSSES: dict[str, dict[str, Any]] = {
     "absolute_error": record.MEDIAN,
     "huber": record.HUBER,
+    "epsilon_insensitive": record.HUBER,
     "poisson": record.POISSON,
     "gamma": record.GAMMA,
+}
+_CRITERIA: dict[str, dict[str, Any]] = {
+    "MSELoss": {},
+    "L1Loss": record.MEDIAN,
+    "HuberLoss": record.HUBER,
+    "SmoothL1Loss": record.HUBER,
 }
 _BINNED = (
     ensemble.HistGradientBoostingRegressor,
@@ -64,7 +72,7 @@ def _regressor(model: Any) -> tuple[str, dict[str, Any]]:
     if isinstance(model, linear_model.TweedieRegressor):
         if model.link == "log" or (model.link == "auto" and model.power > 0):
             return "tweedie", record.TWEEDIE | {"power": float(model.power)}
-        return "tweedie", record.SQUARED_INSTEAD if model.power else {}
+        return "tweedie", record.OTHER_LOSS if model.power else {}
     for kind, name in [
         (linear_model.PoissonRegressor, "poisson"),
         (linear_model.GammaRegressor, "gamma"),
@@ -73,8 +81,13 @@ def _regressor(model: Any) -> tuple[str, dict[str, Any]]:
         if isinstance(model, kind):
             return name, _LOSSES[name]
     if getattr(model, "positive", False) is True:
-        warning = "A patch does not keep it rising in every column."
-        return "positive=True", {"warning": warning}
+        refusal = (
+            "a patch would not keep it rising in every column. To give up the signs, "
+            "patch make_head(model.coef_, model.intercept_)"
+        )
+        return "positive=True", {"refusal": refusal}
+    if isinstance(criterion := getattr(model, "criterion", None), type):  # skorch's
+        return criterion.__name__, _CRITERIA.get(criterion.__name__, record.OTHER_LOSS)
     names = (getattr(model, each, None) for each in ("loss", "objective", "criterion"))
     name = next((name for name in names if isinstance(name, str)), "")
     own = any(
@@ -83,7 +96,7 @@ def _regressor(model: Any) -> tuple[str, dict[str, Any]]:
     )
     if not own:
         plain = name in ("", "squared_error", "mse")
-        return name, {} if plain else record.SQUARED_INSTEAD
+        return name, {} if plain else record.OTHER_LOSS
     if name == "quantile" or isinstance(model, linear_model.QuantileRegressor):
         level = model.quantile if hasattr(model, "quantile") else model.alpha
         return "quantile", {"loss": "quantile", "levels": (float(level),)}
@@ -120,7 +133,18 @@ def _layout(model: Any) -> Layout:
         () if each is None else tuple(np.flatnonzero(each).tolist())
         for each in (signs, marks)
     )
-    return Layout(names, monotone, categorical, float32=isinstance(model, _TREES))
+    layout = Layout(names, monotone, categorical, float32=isinstance(model, _TREES))
+    return replace(layout, interactions=_interactions(model))
+
+
+def _interactions(model: Any) -> tuple[tuple[int, ...], ...]:
+    """Return the sets of columns that ``interaction_cst`` lets act together."""
+    if (groups := getattr(model, "interaction_cst", None)) is None:
+        return ()
+    columns = range(model.n_features_in_)
+    if isinstance(groups, str):
+        return tuple(combinations(columns, 2 if groups == "pairwise" else 1))
+    return *map(tuple, groups), tuple(set(columns).difference(*groups))
 
 
 def _members(model: Any) -> list[Any]:
@@ -136,7 +160,7 @@ def _members(model: Any) -> list[Any]:
 def _shared_loss(model: Any, members: list[tuple[Any, Objective]]) -> Objective:
     """Return the objective of members whose predictions are averaged or set abreast."""
     if any(wrappers.target_transformers(member) for member, _ in members):
-        return Objective(name="transformed targets", **record.SQUARED_INSTEAD)
+        return Objective(name="transformed targets", **record.OTHER_LOSS)
     first, *others = (replace(each, layout=Layout()) for _, each in members)
     for each in (first, *others):
         if each.refusal:
@@ -144,9 +168,9 @@ def _shared_loss(model: Any, members: list[tuple[Any, Objective]]) -> Objective:
     for each in others:
         if any(
             getattr(each, name) != getattr(first, name)
-            for name in ("loss", "levels", "power", "response", "scale", "warning")
+            for name in ("loss", "levels", "power", "response", "scale", "relative")
         ):
-            return Objective(name="mixed", **record.SQUARED_INSTEAD)
+            return Objective(name="mixed", **record.OTHER_LOSS)
     return replace(first, library="")
 
 
@@ -155,15 +179,20 @@ def _shared_layout(model: Any, members: list[tuple[Any, Objective]]) -> Layout:
     subsets = getattr(model, "estimators_features_", None)
     layouts = [each.layout for _, each in members]
     reshaped = [bool(wrappers.all_transformers(member)) for member, _ in members]
-    monotone: set[int] = set()
+    barred: dict[str, set[int]] = {"monotone": set(), "ignored": set()}
     for k, layout in enumerate(layouts):
-        if layout.monotone and reshaped[k]:
+        if (layout.monotone or layout.ignored) and reshaped[k]:
             raise ValueError(
-                f"A member of this {type(model).__name__} is monotone in columns that "
-                "its own Pipeline makes, so a patch could not stay monotone. Put the "
-                "Pipeline's transformers before the ensemble."
+                f"A member of this {type(model).__name__} is monotone in, or ignores, "
+                "columns that its own Pipeline makes, so a patch could not do the "
+                "same. Put the Pipeline's transformers before the ensemble."
             )
-        monotone |= {j if subsets is None else subsets[k][j] for j in layout.monotone}
+        for name, columns in barred.items():
+            own = getattr(layout, name)
+            columns |= {int(j if subsets is None else subsets[k][j]) for j in own}
     alike = len(set(map(repr, layouts))) == 1 and subsets is None and not any(reshaped)
     shared = layouts[0] if alike else _layout(model)
-    return replace(shared, monotone=tuple(sorted(map(int, monotone))))
+    if not alike and any(layout.interactions for layout in layouts):
+        shared = replace(shared, interactions=((),))  # no two are known to be allowed
+    monotone, ignored = (tuple(sorted(columns)) for columns in barred.values())
+    return replace(shared, monotone=monotone, ignored=ignored)

@@ -3,6 +3,7 @@
 import json
 import math
 import re
+from collections import defaultdict
 from itertools import pairwise
 from typing import Any
 
@@ -13,7 +14,7 @@ from skboost._llboost.heads.objectives.record import Layout, Objective
 
 _OBJECTIVES: dict[str, dict[str, Any]] = {
     "reg:squarederror": {},
-    "reg:squaredlogerror": record.SQUARED_INSTEAD,
+    "reg:squaredlogerror": record.OTHER_LOSS,
     "reg:absoluteerror": record.MEDIAN,
     "reg:quantileerror": {"loss": "quantile"},
     "reg:pseudohubererror": record.HUBER,
@@ -33,6 +34,13 @@ _OBJECTIVES: dict[str, dict[str, Any]] = {
     **dict.fromkeys(["survival:cox", "survival:aft"], record.SURVIVAL),
 }
 
+# With so many splits on a column, all monotone in one direction, that was no chance.
+MIN_MONOTONE_SPLITS = 20
+INFERRED = (
+    "XGBoost's files do not record monotone constraints, so they were read from the "
+    "trees. If there were none, set the model's monotone_constraints to zeros."
+)
+
 
 def read(model: Any) -> Objective:
     """Read one of the scikit-learn wrappers, or a ``Booster``."""
@@ -42,18 +50,24 @@ def read(model: Any) -> Objective:
     fields = _OBJECTIVES.get(name, record.UNKNOWN)
     # The configuration names the default in place of a function.
     if callable(getattr(model, "objective", None)) and not fields:
-        name, fields = "custom", record.SQUARED_INSTEAD
+        name, fields = "custom", record.OTHER_LOSS
     held: dict[str, Any] = {
         "levels": _numbers(settings.get("quantile_alpha", "")),
         "power": float(settings.get("tweedie_variance_power", 0)),
         "positive_weight": float(settings.get("scale_pos_weight", 1)),
     }
-    signs = _numbers(_flat(learner["gradient_booster"]).get("monotone_constraints", ""))
+    training = _flat(learner["gradient_booster"])
+    signs = _numbers(training.get("monotone_constraints", ""))
+    monotone = tuple(np.flatnonzero(signs).tolist())
+    inferred = () if signs or _was_configured(booster, learner) else _monotone(booster)
+    groups = json.loads(training.get("interaction_constraints") or "[]")
     kinds = booster.feature_types or ()
     categorical = tuple(j for j, kind in enumerate(kinds) if kind == "c")
     missing = getattr(model, "missing", None)
     layout = Layout(
-        monotone=tuple(np.flatnonzero(signs).tolist()),
+        monotone=monotone or inferred,
+        hint=INFERRED * bool(inferred),
+        interactions=tuple(map(tuple, groups)),
         categorical=categorical,
         categories=_categories(booster, categorical) if categorical else (),
         takes_codes=True,
@@ -68,9 +82,55 @@ def raw_scores(model: Any, X: Any) -> Any:
     """Return the margins, up to the best iteration if training stopped early."""
     if hasattr(model, "get_booster"):
         return model.predict(X, output_margin=True)
-    booster = _booster(model)
-    rounds = 0, int(booster.attr("best_iteration") or -1) + 1
-    return booster.inplace_predict(X, iteration_range=rounds, predict_type="margin")
+    return _booster(model).inplace_predict(X, predict_type="margin")
+
+
+def check_table(model: Any, names: tuple[str, ...] | None) -> int:
+    """Count the model's categorical columns. It checks their names itself."""
+    return list(_booster(model).feature_types or ()).count("c")
+
+
+def _was_configured(booster: Any, learner: dict[str, Any]) -> bool:
+    """Tell whether the booster has settings for trees that its file would lose."""
+    fresh = type(booster)(model_file=booster.save_raw("ubj")).save_config()
+    ours, theirs = (
+        each["gradient_booster"].get("gbtree", each["gradient_booster"])
+        for each in (learner, json.loads(fresh)["learner"])
+    )
+    return "tree_train_param" not in ours or (
+        ours["tree_train_param"] != theirs["tree_train_param"]
+    )
+
+
+def _monotone(booster: Any) -> tuple[int, ...]:
+    """Find the columns that look constrained, from the trees alone.
+
+    Under a constraint, every leaf on one side of a split is at most every leaf on the
+    other side.
+    """
+    directions = defaultdict(list)
+    for tree in _forest(booster)["trees"]:
+        low, high = (list(tree["split_conditions"]) for _ in range(2))  # leaves' values
+        children = zip(tree["left_children"], tree["right_children"], strict=True)
+        for node, (left, right) in reversed(list(enumerate(children))):
+            if left > 0 and int(tree["tree_param"]["size_leaf_vector"]) <= 1:
+                rises, falls = high[left] <= low[right], low[left] >= high[right]
+                numeric = not tree["split_type"][node]
+                directions[tree["split_indices"][node]].append(
+                    (rises and numeric, falls and numeric)
+                )
+                low[node] = min(low[left], low[right])
+                high[node] = max(high[left], high[right])
+    return tuple(
+        column
+        for column, splits in sorted(directions.items())
+        if len(splits) >= MIN_MONOTONE_SPLITS and np.all(splits, axis=0).any()
+    )
+
+
+def _forest(booster: Any) -> dict[str, Any]:
+    trees = json.loads(booster.save_raw("json"))["learner"]["gradient_booster"]
+    return trees.get("gbtree", trees)["model"]
 
 
 def _booster(model: Any) -> Any:
@@ -93,8 +153,7 @@ def _numbers(text: str) -> tuple[float, ...]:
 
 def _categories(booster: Any, columns: tuple[int, ...]) -> tuple[tuple[Any, ...], ...]:
     """Return the values that XGBoost keeps, since 3.1, if it was fitted on a table."""
-    trees = json.loads(booster.save_raw("json"))["learner"]["gradient_booster"]
-    stored = trees.get("gbtree", trees)["model"].get("cats", {}).get("enc")
+    stored = _forest(booster).get("cats", {}).get("enc")
     return tuple(_values(stored[j]) for j in columns) if stored else ()
 
 

@@ -8,7 +8,7 @@ from sklearn.base import is_classifier
 
 from skboost._change_rate import most_changes
 from skboost._llboost.arrays.backend import HostArray
-from skboost._llboost.data.holdout import check_unseen
+from skboost._llboost.data.holdout import unseen_rows
 from skboost._llboost.estimators import LLBoostClassifier, LLBoostRegressor
 from skboost._llboost.feature_subspace import FeatureSubspace
 from skboost._llboost.heads.torch.batches import as_loader, check_in_order
@@ -62,8 +62,8 @@ def read_request(
         protected = _summarised(reader, old_data, booster.device)
     if unseen:
         keys = _keys(unseen.features, unseen.owners)
-        check_unseen(keys, _keys(protected.features, protected.owners), "protected")
-        check_unseen(keys, _keys(new.features, new.samples), "new")
+        unseen_rows(keys, _keys(protected.features, protected.owners), "protected")
+        unseen_rows(keys, _keys(new.features, new.samples), "new")
     return Request(reader, booster, kind, new_data, new, y, fixed, protected, unseen)
 
 

@@ -11,6 +11,7 @@ from sklearn.utils import Tags
 
 from skboost._llboost.arrays.backend import HostArray
 from skboost._llboost.heads import objectives, wrappers
+from skboost._llboost.heads.categories import as_booster_takes
 
 # These give a share, as the classifiers' objectives do, but are meant for regression.
 SHARES = "reg:logistic", "cross_entropy"
@@ -61,7 +62,13 @@ def wrap_booster(booster: Any, classes: ArrayLike | None = None) -> FrozenEstima
             "makes a regressor. Leave classes out."
         )
     one_row = np.zeros((1, BoosterRegressor(booster).n_features_in_))
-    n_classes = max(2, _predict(booster, one_row, raw=True).size)
+    n_scores = _predict(booster, one_row, raw=True).size
+    n_classes = max(2, n_scores)
+    if n_scores > 1 and objective.response in ("sigmoid", "step"):
+        raise ValueError(
+            f"The booster gives a row {n_scores} labels, and a patch of trees needs "
+            "one class a row. Train and patch one booster for each label."
+        )
     labels = np.arange(n_classes) if classes is None else np.array(classes)
     if labels.shape != (n_classes,) or len(np.unique(labels)) < n_classes:
         raise ValueError(
@@ -76,7 +83,7 @@ def check_wrapped(model: Any) -> None:
     if _is_booster(wrappers.layers(model)[-1]):
         raise TypeError(
             "A native Booster is no scikit-learn estimator. Wrap it: give "
-            "skboost.wrap_booster(booster) as the estimator."
+            "skboost.wrap_booster(booster) in its place."
         )
 
 
@@ -87,6 +94,7 @@ def _is_booster(model: Any) -> bool:
 
 
 def _predict(booster: Any, X: Any, *, raw: bool) -> HostArray:
+    X = as_booster_takes(booster, X)
     if objectives.library_of(booster) == "lightgbm":
         return booster.predict(X, raw_score=raw)
     return booster.inplace_predict(X, predict_type="margin" if raw else "value")

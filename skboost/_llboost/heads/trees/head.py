@@ -15,7 +15,11 @@ from skboost._llboost.heads import wrappers
 from skboost._llboost.heads.base import Head, HeadRows, ProtectedRows
 from skboost._llboost.heads.scores import ScoredModel
 from skboost._llboost.heads.table import Columns
-from skboost._llboost.heads.trees.reading import TreeCorrection, choose_columns
+from skboost._llboost.heads.trees.reading import (
+    TreeCorrection,
+    choose_columns,
+    without_unused_categories,
+)
 from skboost._llboost.heads.trees.rules import Rule, Rules
 from skboost._llboost.heads.trees.wording import Wording
 from skboost._llboost.heads.trees.writers import writer_for
@@ -43,7 +47,7 @@ class TreesHead(Head):
         self.model, self._scored = model, ScoredModel(model, new.X, protected.X)
         scored, self._writer = self._scored, writer_for(self._scored)
         self.classes, self.n_outputs = scored.classes, scored.n_outputs
-        self.response = scored.response
+        self.response, self.objective = scored.response, scored.objective
 
         inputs = scored.inputs(protected.X), scored.inputs(new.X)
         columns = Columns.fit(self._writer.layout(), *inputs)
@@ -77,10 +81,13 @@ class TreesHead(Head):
         """Return what the trees read of some rows' matrix."""
         return np.asfortranarray(matrix[:, : len(self.reader.used)], np.float32)
 
+    def points(self, rows: HeadRows) -> HostArray:
+        return np.clip(self.table(rows.matrix), -1e30, 1e30)
+
     def read(self, sample: Sample) -> HeadRows:
         table = self.reader(self._scored.inputs(sample.X))
         # Rows that differ in columns that no tree reads must not pass for copies.
-        matrix = np.hstack([table, self._scored.scores(sample.X).T])
+        matrix = np.hstack([table, self._writer.scores(sample.X).T])
         return HeadRows(sample, sample.X, matrix)
 
     def encode(self, y: HostArray) -> HostArray:
@@ -89,16 +96,13 @@ class TreesHead(Head):
     def scores(self, rows: HeadRows, step: AddedTrees | None = None) -> HostArray:
         scores = rows.matrix[:, len(self.reader.used) :].T
         if not len(scores):  # the protected rows', which kept outputs never ask for
-            scores = self._scored.scores(rows.X)
+            scores = self._writer.scores(rows.X)
         if step is None:
             return scores
         return scores + step.changes(self.table(rows.matrix), self.n_outputs)
 
     def link(self, scores: HostArray, y: HostArray, weights: HostArray) -> Link:
         return self._scored.link(scores, y, weights)
-
-    def class_weights(self, y: HostArray, weights: HostArray) -> HostArray | None:
-        return self._scored.class_weights(y, weights)
 
     def scored(self, step: AddedTrees | None) -> Any:
         trees = TreeCorrection(self.reader, step or AddedTrees(), self.n_outputs)
@@ -107,10 +111,13 @@ class TreesHead(Head):
     def patched(self, step: AddedTrees | None) -> Any:
         if step is None or not step.rounds:
             return self._scored.around(self._writer.copy_of_last())
-        return self._writer.write(step, self.reader)
+        return self._writer.write(*without_unused_categories(step, self.reader))
 
     def outputs(self, model: Any, X: Any) -> Iterator[Outputs]:
         return self._scored.outputs(model, X)
+
+    def other_reading(self, model: Any, X: Any) -> HostArray | None:
+        return self._writer.other_reading(model, X)
 
     def identity(self) -> Any:
         return self._scored.identity()

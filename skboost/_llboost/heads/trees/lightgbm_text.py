@@ -1,14 +1,16 @@
 """Append trees to a LightGBM booster, through its text model."""
 
 import json
+import math
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from skboost._llboost.solvers.trees.tree import Tree
+from skboost._llboost.solvers.trees.tree import Cut, Tree
 
 # The bits of a node's decision_type. The next two say which values are missing.
 CATEGORICAL, DEFAULT_LEFT = 1, 2
@@ -45,9 +47,27 @@ def with_trees(
     added = (_as_text(tree, index) for index, tree in enumerate(in_turn, first))
     # The sizes only speed up loading, and would hide the new trees.
     trees = re.sub("^tree_sizes=.*\n", "", trees, count=1, flags=re.MULTILINE)
+    cuts = [cut for each in outputs for tree in each for cut in tree.cuts if cut]
+    trees = re.sub(
+        "^feature_infos=(.*)", partial(_declared, cuts), trees, count=1, flags=re.M
+    )
     rest = rest.rpartition("\npandas_categorical:")[0]
     listed = json.dumps(levels, default=np.generic.item)
     return f"{trees}{''.join(added)}{END}{rest}\npandas_categorical:{listed}\n"
+
+
+def _declared(cuts: list[Cut], line: re.Match[str]) -> str:
+    """Extend each column's range or codes to what the cuts use, as JPMML requires."""
+    infos = line[1].split()
+    for column in {cut.column for cut in cuts}:
+        own = [cut for cut in cuts if cut.column == column]
+        if codes := sorted({code for cut in own for code in cut.categories}):
+            known = infos[column].replace("none", "-1").split(":")
+            infos[column] = ":".join(dict.fromkeys([*known, *map(str, codes)]))
+        elif infos[column] == "none":
+            ends = [cut.threshold for cut in own if cut.threshold < math.inf] or [0.0]
+            infos[column] = f"[{min(ends) - 1}:{max(ends) + 1}]"
+    return f"feature_infos={' '.join(infos)}"
 
 
 def _as_text(tree: Tree, index: int) -> str:

@@ -1,6 +1,6 @@
 """The user's rows as the table that added trees read. Pickles name these classes."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -9,7 +9,7 @@ from scipy import sparse
 from skboost._llboost.arrays.backend import HostArray, block_slices
 from skboost._llboost.data.samples import count_rows
 from skboost._llboost.heads.table import Columns
-from skboost._llboost.solvers.trees.tree import AddedTrees
+from skboost._llboost.solvers.trees.tree import AddedTrees, Cut
 
 # The table is dense, so of sparse rows it takes no more columns than this.
 MAX_SPARSE_COLUMNS = 1000
@@ -82,6 +82,28 @@ class TreeCorrection:
         """Return the correction of each row: (n_rows, n_outputs)."""
         table = self.reader(inputs, self.reader.dtype)
         return self.trees.changes(table, self.n_outputs).T
+
+
+def without_unused_categories(
+    step: AddedTrees, reader: TableReader
+) -> tuple[AddedTrees, TableReader]:
+    """Keep only the model's own categories, and those that a cut lists.
+
+    The others are values of the user's rows, which the returned model must not hold.
+    """
+    columns, used = reader.columns, reader.used.tolist()
+    kept = {j: set(range(n)) for j, n in columns.n_own.items()}
+    for cut in (c for r in step.rounds for t in r.trees for c in t.cuts if c):
+        kept.get(used[cut.column], set()).update(cut.categories)
+    codes = {j: {old: new for new, old in enumerate(sorted(kept[j]))} for j in kept}
+
+    def recoded(cut: Cut) -> Cut:
+        listed = (codes[used[cut.column]][code] for code in cut.categories)
+        return replace(cut, categories=tuple(listed))
+
+    values = {j: tuple(columns.categories[j][old] for old in codes[j]) for j in codes}
+    reader = replace(reader, columns=replace(columns, categories=values))
+    return step.with_cuts(recoded), reader
 
 
 def choose_columns(

@@ -9,7 +9,7 @@ import numpy as np
 from sklearn.ensemble import GradientBoostingClassifier, GradientBoostingRegressor
 
 from skboost._llboost.arrays.backend import HostArray
-from skboost._llboost.heads import objectives
+from skboost._llboost.heads import objectives, wrappers
 from skboost._llboost.heads.objectives import Layout
 from skboost._llboost.heads.scores import ScoredModel
 from skboost._llboost.heads.table import Columns
@@ -47,15 +47,26 @@ class Writer:
         """Return a copy of the model's last step."""
         return copy.deepcopy(self.scored.last)
 
+    def scores(self, X: Any) -> HostArray:
+        """Return what the trees will be added to: (n_outputs, n_rows)."""
+        return self.scored.scores(X)
+
+    def other_reading(self, model: Any, X: Any) -> HostArray | None:
+        """Return the scores that a model's file can also give, if it has two sets."""
+        return None
+
     def write(self, step: AddedTrees, reader: TableReader) -> Any:
         """Return a copy of the user's model, with the trees."""
         correction = TreeCorrection(reader, step, self.scored.n_outputs)
         return self.scored.corrected(correction, own=True)
 
-    def _in_own_terms(
-        self, step: AddedTrees, reader: TableReader, codes: dict[int, Any]
-    ) -> list[list[Tree]]:
-        """Return each output's trees with the model's columns, and these ``codes``."""
+    def _in_own_terms(self, step: AddedTrees, reader: TableReader) -> list[list[Tree]]:
+        """Return each output's trees with the model's own columns and codes."""
+        # A library's code of a category is its place in the model, or else itself.
+        codes: dict[int, Any] = {
+            j: range(len(values)) if reader.columns.n_own[j] else values
+            for j, values in reader.columns.categories.items()
+        }
 
         def translated(cut: Cut) -> Cut:
             column = int(reader.used[cut.column])
@@ -65,10 +76,7 @@ class Writer:
                 cut = replace(cut, gap_right=right)
             return replace(cut, column=column, categories=listed)
 
-        return [
-            [replace(t, cuts=tuple(c and translated(c) for c in t.cuts)) for t in trees]
-            for trees in step.by_output(self.scored.n_outputs)
-        ]
+        return step.with_cuts(translated).by_output(self.scored.n_outputs)
 
     def _refuse(self, mode: str, reason: str) -> ValueError:
         return ValueError(
@@ -91,15 +99,34 @@ class XGBoostWriter(Writer):
                 "multi_strategy='multi_output_tree'", "its leaves hold vectors"
             )
 
+    def scores(self, X: Any) -> HostArray:
+        if self.scored.classes is not None:
+            return super().scores(X)
+        # Since 3.4, predict sorts each row's quantiles, after the trees are summed.
+        return objectives.raw_scores(self.scored.last, self.scored.inputs(X)).T
+
+    def other_reading(self, model: Any, X: Any) -> HostArray | None:
+        """Use all trees if the model stops at the best round, and the reverse."""
+        last = wrappers.all_layers(model)[-1]
+        booster = xgboost_json.booster_of(last)
+        n_best = int(booster.attr("best_iteration") or -1) + 1
+        if n_best in (0, booster.num_boosted_rounds()):
+            return None
+        margins = booster.inplace_predict(
+            self.scored.inputs(X),
+            iteration_range=(0, 0 if hasattr(last, "get_booster") else n_best),
+            predict_type="margin",
+            missing=self.scored.objective.layout.missing,
+        )
+        return margins.reshape(len(margins), -1).T.astype(np.float64)
+
     def write(self, step: AddedTrees, reader: TableReader) -> Any:
         last = self.copy_of_last()
         booster = xgboost_json.booster_of(last)
-        # The scikit-learn classes stop at the best iteration, and a Booster does not.
-        best = getattr(last, "best_iteration", None)
-        outputs = self._in_own_terms(step, reader, _codes(reader.columns))
+        outputs = self._in_own_terms(step, reader)
         # Loading resets what only training needs, such as the monotone columns.
         config = booster.save_config()
-        booster.load_model(xgboost_json.with_trees(booster, best, outputs))
+        booster.load_model(xgboost_json.with_trees(booster, outputs))
         booster.load_config(config)
         return self.scored.around(last)
 
@@ -116,6 +143,8 @@ class LightGBMWriter(Writer):
                 "boosting_type='rf'",
                 "it averages its trees, so one more would move every output",
             )
+        if str(getattr(scored.last, "pred_early_stop", "")).lower() in ("true", "1"):
+            raise self._refuse("pred_early_stop", "predict would stop before them")
 
     def reader(self, columns: Columns, used: HostArray, is_sparse: bool) -> TableReader:
         reader, categories = (
@@ -147,21 +176,18 @@ class LightGBMWriter(Writer):
 
     def write(self, step: AddedTrees, reader: TableReader) -> Any:
         last, columns = self.copy_of_last(), reader.columns
-        outputs = self._in_own_terms(step, reader, _codes(columns))
-        # A new category needs a code of its own, or it would be read as a gap.
-        n_listed = {j: n for j, n in columns.n_own.items() if n}
-        for cut in (c for trees in outputs for t in trees for c in t.cuts if c):
-            if cut.categories and cut.column in n_listed:
-                n_listed[cut.column] = max(
-                    n_listed[cut.column], max(cut.categories) + 1
-                )
-        longer = (columns.categories[j][:n] for j, n in n_listed.items())
-        levels = last.booster_.pandas_categorical
-        if n_listed:
+        booster, levels = last.booster_, last.booster_.pandas_categorical
+        # A new category needs a code of its own, or it would be read as missing.
+        longer = iter([columns.categories[j] for j, n in columns.n_own.items() if n])
+        if any(columns.n_own.values()):
             levels = [own and next(longer) for own in levels]
-        last.booster_.model_from_string(
-            lightgbm_text.with_trees(self._text, outputs, levels)
-        )
+        outputs = self._in_own_terms(step, reader)
+        booster.model_from_string(lightgbm_text.with_trees(self._text, outputs, levels))
+        # Programs pass this on as num_iteration. It has no public setter.
+        if getattr(last, "_best_iteration", None):
+            last._best_iteration = booster.current_iteration()
+        if self.scored.last.booster_.best_iteration > 0:
+            booster.best_iteration = booster.current_iteration()
         return self.scored.around(last)
 
 
@@ -175,7 +201,7 @@ class StagesWriter(Writer):
 
     def write(self, step: AddedTrees, reader: TableReader) -> Any:
         last = self.copy_of_last()
-        sklearn_stages.add_stages(last, self._in_own_terms(step, reader, {}))
+        sklearn_stages.add_stages(last, self._in_own_terms(step, reader))
         return self.scored.around(last)
 
 
@@ -189,11 +215,3 @@ def writer_for(scored: ScoredModel) -> Writer:
     if isinstance(last, GradientBoostingRegressor | GradientBoostingClassifier):
         return StagesWriter(scored)
     return Writer(scored)
-
-
-def _codes(columns: Columns) -> dict[int, Any]:
-    """Return a library's code of each category: its place in the model, or itself."""
-    return {
-        j: range(len(values)) if columns.n_own[j] else values
-        for j, values in columns.categories.items()
-    }

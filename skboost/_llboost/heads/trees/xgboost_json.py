@@ -1,6 +1,7 @@
 """Append trees to an XGBoost booster, through its JSON model."""
 
 import json
+import math
 from typing import Any
 
 import numpy as np
@@ -34,30 +35,53 @@ def forest_of(document: dict[str, Any]) -> dict[str, Any]:
     return booster.get("gbtree", booster)["model"]
 
 
-def with_trees(booster: Any, best: int | None, outputs: list[list[Tree]]) -> bytearray:
-    """Return the model of the rounds up to ``best``, and then each output's trees."""
-    document = document_of(booster if best is None else booster[: best + 1])
+def with_trees(booster: Any, outputs: list[list[Tree]]) -> bytearray:
+    """Return the model with each output's trees.
+
+    After early stopping, ``Booster.predict`` uses all trees, and the scikit-learn
+    classes stop at the best round. So the new trees go right after that round, and the
+    best one moves past them. Slicing would lose the categories before XGBoost 3.4.1.
+    """
+    document = document_of(booster)
     learner, forest = document["learner"], forest_of(document)
-    # Whoever loads the file would stop at the best iteration, before the new trees.
-    for name in "best_iteration", "best_score":
-        learner["attributes"].pop(name, None)
-    n_columns = learner["learner_model_param"]["num_feature"]
-    # A random forest has many trees in each round, and SHAP wants all rounds alike.
-    width = int(forest["gbtree_model_param"]["num_parallel_tree"])
-    nodes, scores = forest["trees"], booster.get_score(importance_type="gain")
-    names = booster.feature_names or [f"f{j}" for j in range(int(n_columns))]
+    scores = booster.get_score(importance_type="gain")
+    names = booster.feature_names or [f"f{j}" for j in range(booster.num_features())]
     usual_gains = [scores.get(name, 0.0) for name in names]
+    # A random forest has many trees in each round, and SHAP wants all rounds alike.
+    width, added = int(forest["gbtree_model_param"]["num_parallel_tree"]), []
     for start in range(0, len(outputs[0]), width):
         for output, trees in enumerate(outputs):
             part = trees[start : start + width]
-            for tree in part + [Tree.leaf(output)] * (width - len(part)):
-                nodes.append(_as_json(tree, usual_gains) | {"id": len(nodes)})
-                forest["tree_info"].append(output)
-        forest["iteration_indptr"].append(len(nodes))
-    forest["gbtree_model_param"]["num_trees"] = str(len(nodes))
-    if (weights := learner["gradient_booster"].get("weight_drop")) is not None:
-        weights += [1.0] * (len(nodes) - len(weights))
-    return bytearray(json.dumps(document), "ascii")
+            added += part + [Tree.leaf(output)] * (width - len(part))
+
+    n_each, ends = width * len(outputs), forest["iteration_indptr"]
+    n_rounds = int(learner["attributes"].get("best_iteration", len(ends) - 2)) + 1
+    if "best_iteration" in learner["attributes"]:
+        learner["attributes"]["best_iteration"] = str(
+            n_rounds - 1 + len(added) // n_each
+        )
+    place = slice(ends[n_rounds], ends[n_rounds])
+    forest["trees"][place] = [_as_json(tree, usual_gains) for tree in added]
+    forest["tree_info"][place] = [tree.output for tree in added]
+    for holder in forest, learner["gradient_booster"]:  # DART's moved in XGBoost 3.4
+        if holder.get("weight_drop"):
+            holder["weight_drop"][place] = [1.0] * len(added)
+    for index, tree in enumerate(forest["trees"]):
+        tree["id"] = index
+    ends[n_rounds + 1 :] = [
+        *range(place.start + n_each, place.start + len(added) + 1, n_each),
+        *(end + len(added) for end in ends[n_rounds + 1 :]),
+    ]
+    forest["gbtree_model_param"]["num_trees"] = str(len(forest["trees"]))
+
+    # Converters read a dump, which fits thresholds into these columns' own types.
+    types = learner.get("feature_types")
+    for cut in (cut for tree in added for cut in tree.cuts if cut and types):
+        largest = {"i": 0, "int": 2**31 - 128}.get(types[cut.column], math.inf)
+        if abs(cut.threshold) > largest:
+            types[cut.column] = "float"
+    # XGBoost's parser does not decode escapes.
+    return bytearray(json.dumps(document, ensure_ascii=False), "utf-8")
 
 
 def _as_json(tree: Tree, usual_gains: list[float]) -> dict[str, Any]:

@@ -7,6 +7,7 @@ import numpy as np
 
 from skboost._llboost.arrays.backend import HostArray
 from skboost._llboost.links.base import DecisionLink, Link
+from skboost._llboost.links.quantile import Quantile, robust_spread
 from skboost._llboost.solvers.trees.gate import find_gate, hug_protected
 from skboost._llboost.solvers.trees.grower import Grower
 from skboost._llboost.solvers.trees.problem import TreeProblem
@@ -65,11 +66,13 @@ class Boosting:
                 [features, self._grower.features(self._old.table[extra])]
             )
 
-        trees = []
-        for output, (targets, weights) in enumerate(self._newton(own, others)):
-            tree = replace(
-                self._grow(features, targets, weights, others), output=output
-            )
+        trees, steps, shared = [], list(self._newton(own, others)), None
+        if isinstance(self.link, Quantile):  # trees of their own would make them cross
+            targets, weights = np.mean(steps, axis=0)
+            shared = self._grow(features, targets, weights, others)
+        for output, (targets, weights) in enumerate(steps):
+            tree = shared or self._grow(features, targets, weights, others)
+            tree = replace(tree, output=output)
             if self._gate and 0 < len(others) < len(own):
                 tree = hug_protected(tree, self._table[own], self._old.table[others])
             leaves = tree.apply(self._table), tree.apply(self._old.table)
@@ -97,8 +100,20 @@ class Boosting:
         """Yield each output's targets and weights, for these new and protected rows."""
         rows, old, change = self._inside[own], self._old, self._change[:, others]
         scores, weights = self.scores[:, rows], self.new.weights[rows]
-        slopes = self.link.loss(scores, self.new.targets[:, rows], np)[1]
-        curvatures = _curvatures(self.link, scores, slopes)
+        truth = self.new.targets[:, rows]
+        link = self.link
+        if isinstance(link, Quantile):  # steps must shrink as the errors do
+            link = Quantile(
+                np.ravel(link.levels).tolist(), robust_spread(scores - truth, weights)
+            )
+        slopes = link.loss(scores, truth, np)[1]
+        curvatures = _curvatures(link, scores, slopes)
+        if isinstance(link, Quantile) and len(link.levels) > 1:
+            slopes = slopes + curvatures * _crossing(link, scores)
+        if self.link.needs_rows and not isinstance(self.link, DecisionLink):
+            for _ in range(4):  # under a log link, a Newton step may pass its target
+                beyond = self.link.loss(scores - slopes / curvatures, truth, np)[1]
+                curvatures = np.where(beyond * slopes < 0, 1.5, 1.0) * curvatures
         prices = _curvatures(self.link, old.scores[:, others] + change, 0.0)
         for k, curvature in enumerate(curvatures):
             unit = np.average(curvature, weights=weights)
@@ -155,6 +170,22 @@ class Boosting:
         blocked[self._sample] = 0
         rows = np.flatnonzero(blocked > 0.01)
         return rows[np.argsort(-blocked[rows], kind="stable")[:MAX_BLOCKERS]]
+
+
+def _crossing(link: Quantile, scores: HostArray) -> HostArray:
+    """Return the gradient of a penalty on quantiles that cross, or nearly do.
+
+    The old model's quantiles each have their own errors, which the pinball loss alone
+    is slow to remove. Two neighbours should be at least 0.6 of their mean distance
+    apart.
+    """
+    order, gradient = np.argsort(np.ravel(link.levels)), np.zeros_like(scores)
+    distances = np.diff(scores[order], axis=0)
+    least = 0.6 * np.abs(distances.mean(axis=1, keepdims=True))
+    lack = 2 * np.maximum(least - distances, 0)
+    gradient[order[:-1]] += lack
+    gradient[order[1:]] -= lack
+    return gradient
 
 
 def _curvatures(link: Link, scores: HostArray, slopes: HostArray | float) -> HostArray:

@@ -12,6 +12,8 @@ from skboost._llboost.solvers.trees.tree import Cut, Tree, float32_boundary
 
 # The commonest categories of a column that a cut may single out.
 MAX_CATEGORIES = 32
+# A cut that parts missing values from the rest lists the categories of so many rows.
+MIN_ROWS = 5
 # What stands for infinity, which scikit-learn refuses. Sums of it must stay finite.
 LARGEST = 1e30
 
@@ -89,7 +91,9 @@ def _category_sets(new: HostArray, protected: HostArray) -> list[tuple[int, ...]
     common = np.argsort(-in_new, kind="stable")[
         : min(MAX_CATEGORIES, np.sum(in_new > 0))
     ]
-    typical = np.flatnonzero(in_new * len(protected) > 2 * in_old * len(new))
+    # A value that few rows have, such as an address, teaches nothing and is private.
+    typical = (in_new * len(protected) > 2 * in_old * len(new)) & (in_new > 1)
+    present = (in_new + in_old >= MIN_ROWS) & np.isnan(new).any()
     sets: list[tuple[int, ...]] = [(code,) for code in common.tolist()]
-    sets += [tuple(typical.tolist()), tuple(np.flatnonzero(in_new + in_old).tolist())]
+    sets += [tuple(np.flatnonzero(each).tolist()) for each in (typical, present)]
     return [each for each in dict.fromkeys(sets) if each]

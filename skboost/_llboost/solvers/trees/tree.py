@@ -4,7 +4,7 @@ Trees read a table: a float32 matrix with NaN for a gap, and a code for a catego
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -205,6 +205,15 @@ class AddedTrees:
         return (
             tree for each in self.rounds for tree in each.trees if tree.values.any()
         )
+
+    def with_cuts(self, changed: Callable[[Cut], Cut]) -> Self:
+        """Return the same trees with every cut changed."""
+
+        def of_tree(tree: Tree) -> Tree:
+            return replace(tree, cuts=tuple(cut and changed(cut) for cut in tree.cuts))
+
+        rounds = (Round(tuple(map(of_tree, each.trees))) for each in self.rounds)
+        return type(self)(tuple(rounds))
 
     def by_output(self, n_outputs: int) -> list[list[Tree]]:
         """Return for each output its tree of every round, which may be a leaf of 0."""
