@@ -1,6 +1,7 @@
 """From a model and rows in their roles to the attributes of a fitted estimator."""
 
 import math
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ from skboost._llboost.data.settings import Settings
 from skboost._llboost.feature_subspace import FeatureSubspace
 from skboost._llboost.fit import messages
 from skboost._llboost.fit.change_rate import Holdout, hold_back
+from skboost._llboost.fit.convex import ConvexSolver
 from skboost._llboost.fit.dispatch import Method
 from skboost._llboost.fit.harm import check_harm
 from skboost._llboost.fit.job import Job
@@ -19,7 +21,7 @@ from skboost._llboost.fit.solve import Patch, Solver
 from skboost._llboost.heads.categories import check_new_categories
 from skboost._llboost.heads.linear.new_classes import with_classes
 from skboost._warnings import warn
-from skboost.exceptions import HeadKeptWarning
+from skboost.exceptions import ConflictError, HeadKeptWarning
 
 TRIAL_COLUMNS = ("gamma", "validation_score", "out_of_fold_score", "out_of_fold_loss")
 WITHOUT_HOLDOUT = dict.fromkeys(("change_rate_", "change_rate_bound_", "change_path_"))
@@ -48,7 +50,7 @@ def fit_attributes(
     with kind.backend(head, settings) as backend:
         solver = kind(Job.of(head, settings, backend))
         unseen = None if holdout is None else Holdout(solver.job, *holdout)
-        patch, rates = find_patch(solver), WITHOUT_HOLDOUT
+        (solver, patch), rates = _solve(solver), WITHOUT_HOLDOUT
         if unseen is not None:
             patch, rates = hold_back(solver, patch, unseen)
         check_harm(solver.job, patch, adds_classes=grown is not None)
@@ -59,6 +61,22 @@ def fit_attributes(
         attributes = _attributes(solver, patch) | rates
         del solver, unseen  # so that what they hold on a GPU can be given back
     return attributes
+
+
+def _solve(solver: Solver) -> tuple[Solver, Patch]:
+    """Find a patch; if fixes fail on rescaled columns, try the columns as they are.
+
+    Rescaling makes a nearly constant column, such as a saturated unit of a network,
+    look as cheap as any other. Its weight can then be too large for float32.
+    """
+    try:
+        return solver, find_patch(solver)
+    except ConflictError:
+        if solver.guarantee.units is not None:
+            with suppress(ConflictError):
+                solver = ConvexSolver(solver.job, rescale=False)
+                return solver, find_patch(solver)
+        raise
 
 
 def _attributes(solver: Solver, patch: Patch) -> dict[str, Any]:

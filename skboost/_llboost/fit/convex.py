@@ -45,11 +45,11 @@ class ConvexSolver(WeightsSolver):
 
     is_convex = reads_in_passes = True
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: Job, *, rescale: bool = True) -> None:
         head, new, units = job.head, job.new, None
         assert isinstance(head, WeightsHead)
         # A given gamma is a norm in the head's own units.
-        if job.gamma is None and head.keeps_outputs is None:
+        if rescale and job.gamma is None and head.keeps_outputs is None:
             old, rows = head.protected, new.given.matrix[new.rows]
             if job.fix is not None and not (
                 job.has_evidence and rows.shape[0] >= MIN_ROWS
