@@ -1,8 +1,7 @@
 """Patch a torch model, while protected data keeps its predictions."""
 
 from collections.abc import Iterable
-from contextlib import ExitStack
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
 from sklearn.base import clone, is_classifier
 from sklearn.utils import check_random_state
@@ -24,7 +23,7 @@ from skboost._llboost.heads.linear.networks import (
 )
 from skboost._llboost.heads.torch import unfreezing
 from skboost._llboost.heads.torch.batches import as_loader
-from skboost._llboost.heads.torch.copies import evaluating
+from skboost._llboost.heads.torch.copies import copy_with, evaluating
 from skboost._llboost.heads.torch.deep import NoDeeperPatch, patch_deeper
 from skboost._llboost.heads.torch.inputs import read_request
 from skboost._llboost.heads.torch.reading import Reader
@@ -33,6 +32,7 @@ from skboost._llboost.heads.torch.shallow import patch_last_layer
 from skboost._llboost.validation import check_parameters
 from skboost._seeding import seeded
 from skboost._warnings import warn
+from skboost.exceptions import ConflictError
 
 __all__ = ["boost_model", "extract_features"]
 
@@ -51,7 +51,9 @@ def extract_features(
         It runs in eval mode, and is left as it was found.
     data : DataLoader, Dataset or tuple (X, y)
         Samples are tuples that end in the label, or dicts of the model's arguments
-        with "labels" or "label". Loaders may shuffle.
+        with "labels" or "label". Every row that a loader can draw is read, in a fixed
+        order, whether it shuffles, resamples or drops rows. A sampler that picks a
+        subset, such as ``SubsetRandomSampler``, stays within that.
     layer : str, default=None
         The name of the ``nn.Linear`` that gives the model's output. None is the last
         one that runs.
@@ -59,7 +61,7 @@ def extract_features(
     Returns
     -------
     features : ndarray of shape (n_samples, n_features)
-        In the order that the data gave them, and in float32 at least. A layer that
+        In the order of the data set or subset, and in float32 at least. A layer that
         labels tokens gives a row for each real token, or for each labelled one.
     labels : ndarray of shape (n_samples, ...) or None
         In the same order, if the data has them. For a causal language model, those of
@@ -96,8 +98,14 @@ def boost_model(
     values, one class or several labels a sample, or a label for each token. Tokens
     outside the "attention_mask" are left out, and a label of -100 means that a token
     has none. Labels are shifted if the model's own loss shifts them, as a causal
-    language model's does. The copy is run on the protected data at the end, and a
-    warning says so if its own precision breaks the guarantee.
+    language model's does.
+
+    A last layer that is tied to another use, or that a subclass, a hook or a
+    parametrisation makes more than an affine map, is trained as with ``unfreeze``.
+
+    The copy is run on the data at the end, under any autocast that this call is in. If
+    it breaks a promise it is mended, or else the call raises. In half precision,
+    ``preserve="auto"`` keeps labels.
 
     Parameters
     ----------
@@ -105,7 +113,7 @@ def boost_model(
         It returns a tensor, or an object with ``logits``, and is never changed.
     train_data : DataLoader, Dataset or tuple (X, y)
         The samples to protect, as for :func:`extract_features`. They need no labels,
-        and are read several times, so switch random augmentation off.
+        and must be the same each time that they are read: no random augmentation.
     val_data : DataLoader, Dataset or tuple (X, y)
         The new samples, with labels. Classes are indices of the outputs, or one-hot.
     booster : LLBoostClassifier or LLBoostRegressor, default=None
@@ -116,16 +124,17 @@ def boost_model(
     layer : str, default=None
         As for :func:`extract_features`.
     must_fix : bool or array-like of bool, default=None
-        True, or a mask over the samples of ``val_data``, which then must not shuffle.
-        Those samples come out right, in every token that has a label.
+        True, or a mask over the samples of ``val_data``, in the order of its data set
+        or subset. Those samples come out right, in every token that has a label.
     unfreeze : str or list of str, default=None
         Names from ``model.named_modules()`` of modules to train too; in a PEFT model,
-        their adapters. The last layer is then mended until protected samples keep
-        their labels, or for a regressor ``max_drift``. Outputs cannot be kept. The
-        booster's ``validation_fraction`` of the new samples is held out, and tells
-        when to stop. If this patch scores no better on them than the last layer's, or
-        cannot be mended, that one is returned with a warning. The booster's
-        ``random_state`` seeds the training, and None is a fixed seed.
+        any adapters that they have. The last layer is then mended until protected
+        samples keep their labels, or for a regressor ``max_drift``. Outputs cannot be
+        kept, and a numeric ``gamma`` bounds only the last layer's step. The booster's
+        ``validation_fraction`` of the new samples is held out, and tells when to stop.
+        If this patch scores no better on them than the last layer's, or cannot be
+        mended, that one is returned with a warning. The booster's ``random_state``
+        seeds the training, and None is a fixed seed.
     holdout : DataLoader, Dataset or tuple (X, y), default=None
         Samples like those that the model serves, which neither trained it nor are
         protected. They need no labels. The copy is run on them for ``change_rate_``
@@ -136,19 +145,25 @@ def boost_model(
     boosted_model : torch.nn.Module or skorch net
         A copy of ``model`` in which only the last layer differs, and any unfrozen
         modules. With added classes that layer has grown, and so have the labels of a
-        Hugging Face config.
+        Hugging Face config. In a PEFT model, what changed and has no adapter is added
+        to ``modules_to_save``.
     fitted_booster : LLBoostClassifier or LLBoostRegressor
         A fitted clone of ``booster``, which takes the features of ``boosted_model``.
         Its ``status_`` says whether the model changed, and ``unfrozen_`` lists the
         names of ``unfreeze`` that did. ``train_drift_``, ``n_flips_`` and
         ``change_rate_`` come from running ``boosted_model``. It holds no data, and so
-        has no ``partial_fit``.
+        has no ``partial_fit``. Where the last layer is not affine, its head is the
+        identity, and takes that layer's outputs.
 
     Raises
     ------
     ConflictError
         If no last layer fixes the samples of ``must_fix``. It names samples by their
-        positions in the data.
+        positions in the data. Also if the fixes are likely to ruin other samples; a
+        numeric ``gamma``, or ``max_change_rate`` with a holdout, accepts that.
+    ValueError
+        If the copy breaks a promise that cannot be mended, such as unchanged outputs
+        in half precision.
 
     Examples
     --------
@@ -168,41 +183,39 @@ def boost_model(
     if is_skorch(model):
         module, booster = _open_net(model, booster)
     names = () if unfreeze is None else unfreezing.check_names(module, unfreeze)
-    with ExitStack() as stack:
-        if names:
-            seed = _seed_of(booster)
-            stack.enter_context(seeded(seed, next(module.parameters()).device))
-            stack.enter_context(torch.inference_mode(False))
-        stack.enter_context(evaluating(module))
-        data = train_data, val_data, holdout
-        request = read_request(
-            Reader(module, layer), *data, booster, must_fix, bool(names)
-        )
-        copy, fitted = (
-            _patch(request, names, seed) if names else patch_last_layer(request)
-        )
-    for own, original in zip(copy.model.modules(), module.modules(), strict=True):
-        own.training = original.training
-    unfreezing.warn_if_not_saved(copy.model, copy.last.name)
-    if module is model:
-        return cast("Model", copy.model), fitted
-    net = copy_net(model)
-    net.module_.load_state_dict(copy.model.state_dict())
-    return net, fitted
+    reader, data = Reader(module, layer), (train_data, val_data, holdout)
+    with torch.inference_mode(False):  # or else the copy could not be trained
+        boosted = copy_net(model) if is_skorch(model) else copy_with(model, module)
+        twin = boosted.module_ if is_skorch(model) else boosted
+        with evaluating(module, twin):
+            request = read_request(reader, twin, names, data, booster, must_fix)
+            return boosted, _patch(request, names)
 
 
-def _patch(request: Request, names: tuple[str, ...], seed: int) -> tuple[Reader, Any]:
+def _patch(request: Request, names: tuple[str, ...]) -> Any:
+    """Patch the request's copy, by training if need be, and return its booster."""
+    last, seed = request.copy.last, _seed_of(request.booster)
+    if last.is_plain and not names:
+        return patch_last_layer(request)
     try:
-        return patch_deeper(request, names, seed)
+        with seeded(seed, last.layer.weight.device):
+            return patch_deeper(request, names, seed)
     except NoDeeperPatch as error:
         reason = str(error)
-    patched = patch_last_layer(request)
+    if not last.is_plain:
+        message = (
+            f"{unfreezing.why_trained(last)} {reason}. A plain nn.Linear with its own "
+            "weights needs no training."
+        )
+        fixes = request.fixed.nonzero()[0]
+        raise ConflictError(message, fixes) if len(fixes) else ValueError(message)
+    fitted = patch_last_layer(request)
     warn(f"Only the last layer was patched, despite unfreeze: {reason}.")
-    return patched
+    return fitted
 
 
-def _seed_of(booster: Booster | None) -> int:
-    state = None if booster is None else clone(booster).random_state
+def _seed_of(booster: Booster) -> int:
+    state = clone(booster).random_state
     return int(check_random_state(state or 0).randint(2**31 - 1))
 
 

@@ -1,28 +1,36 @@
 """The ways that torch users hold data, as calls of a model and their labels."""
 
+import copy
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
+from itertools import chain
+from operator import length_hint
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import BatchSampler, DataLoader, Dataset, IterableDataset
 from tqdm.auto import tqdm
-
-from skboost._warnings import warn
 
 BATCH_SIZE = 64
 LABEL_KEYS = ("labels", "label")
 # The label of a token that has none, in torch and in Hugging Face's libraries.
 NO_LABEL = -100
 PARALLEL = nn.DataParallel, nn.parallel.DistributedDataParallel
-SHUFFLING = (
-    torch.utils.data.RandomSampler,
-    torch.utils.data.SubsetRandomSampler,
-    torch.utils.data.WeightedRandomSampler,
-)
+# All the rows that a sampler of each known class can draw. A subclass may draw others.
+ROWS_OF: dict[type, Callable[[Any], Iterable[Any]]] = {
+    **dict.fromkeys((list, range, torch.utils.data.SequentialSampler), lambda s: s),
+    torch.utils.data.RandomSampler: lambda s: range(len(s.data_source)),
+    torch.utils.data.DistributedSampler: lambda s: range(len(s.dataset)),
+    torch.utils.data.SubsetRandomSampler: lambda s: s.indices,
+    torch.utils.data.WeightedRandomSampler: lambda s: s.weights.nonzero()[
+        :, 0
+    ].tolist(),
+}
+# The epochs that any other sampler is run for, to see which rows it draws.
+N_EPOCHS = 20
 
 
 @dataclass(frozen=True)
@@ -45,7 +53,12 @@ class Batch:
             dtype = like.dtype if value.is_floating_point() else value.dtype
             return value.detach().to(like.device, dtype, copy=True)
 
-        return model(*map_tensors(place, self.args), **map_tensors(place, self.kwargs))
+        output = model(
+            *map_tensors(place, self.args), **map_tensors(place, self.kwargs)
+        )
+        # Autocast keeps rounded copies of the weights, and would miss a change to them.
+        torch.clear_autocast_cache()
+        return output
 
 
 class Unpacker:
@@ -117,22 +130,7 @@ def unpacked(data: Iterable[Any], unpack: Unpacker, purpose: str) -> Iterator[Ba
     for item in tqdm(data, desc=f"LLBoost, {purpose} rows", unit="batch", leave=False):
         yield (batch := unpack(item))
     if batch is None:
-        raise ValueError(f"The {purpose} data is empty.")
-
-
-def shuffles(data: Any) -> bool:
-    """Tell whether ``data`` is a loader that draws its samples at random."""
-    sampler = getattr(getattr(data, "batch_sampler", None), "sampler", None)
-    return isinstance(sampler, SHUFFLING)
-
-
-def check_in_order(data: Any, what: str, name: str) -> None:
-    """Refuse a loader that shuffles, where ``what`` goes by the samples' positions."""
-    if shuffles(data):
-        raise ValueError(
-            f"{what} samples by their place, but {name} shuffles them. Give the "
-            "Dataset, or a loader with shuffle=False."
-        )
+        raise ValueError(f"The {purpose} data is empty, or can be read only once.")
 
 
 def takes_labels(model: nn.Module) -> bool:
@@ -175,13 +173,21 @@ def _for_decoder(batch: Batch) -> Batch:
 
 
 def as_loader(data: Any) -> DataLoader[Any]:
-    """Return a loader as it is, and one for a Dataset or an ``(X, y)`` pair."""
-    if isinstance(data, DataLoader):
-        if data.drop_last:
-            warn("The loader has drop_last=True, so its last rows are left out.")
-        return data
+    """Return a loader that gives every sample of ``data``, in the same order each time.
+
+    A user's loader is made for training, so it may shuffle, resample, or drop its last
+    batch. Its copy does none of that. Only a stream decides its own order.
+    """
     # A loader draws a seed on the default device, from a generator of that device.
     generator = torch.Generator(torch.get_default_device())
+    if isinstance(data, DataLoader):
+        data = getattr(data, "base_dataloader", data)  # Accelerate wraps the real one
+        data = changed_loader(data, drop_last=False, generator=generator)
+        if isinstance(data.dataset, IterableDataset):
+            return data
+        name = "sampler" if data.batch_sampler is None else "batch_sampler"
+        sampler = _every_row(getattr(data, name), length_hint(data.dataset))
+        return changed_loader(data, **{name: sampler})
     if isinstance(data, Dataset):
         return DataLoader(data, BATCH_SIZE, generator=generator)
     if isinstance(data, tuple) and len(data) == 2:
@@ -192,6 +198,48 @@ def as_loader(data: Any) -> DataLoader[Any]:
         "Data must be a DataLoader, a Dataset or a tuple (X, y), got "
         f"{type(data).__name__}."
     )
+
+
+def changed_loader(loader: DataLoader[Any], **settings: Any) -> DataLoader[Any]:
+    """Return a copy with other settings, which keeps whatever a subclass adds."""
+    twin = copy.copy(loader)
+    # Persistent workers would go on with the original's sampler.
+    vars(twin).update(settings, persistent_workers=False, in_order=True)
+    return twin
+
+
+def _every_row(sampler: Any, n_rows: int) -> Iterable[Any]:
+    """Return a sampler of all the rows that this one can draw, in a fixed order.
+
+    That is the whole data set of ``n_rows``, unless the sampler picks a subset on
+    purpose. A sampler of an unknown class is run to find out, and is refused if it
+    gives neither all rows nor always the same ones.
+    """
+    if type(sampler) is BatchSampler:
+        rows = _every_row(sampler.sampler, n_rows)
+        return BatchSampler(rows, sampler.batch_size, drop_last=False)
+    if type(sampler) in ROWS_OF:
+        return ROWS_OF[type(sampler)](sampler)
+    items = list(sampler)
+    batched = any(map(np.ndim, items[:1]))
+    first = seen = np.array(list(chain(*items)) if batched else items)
+    ordered = True
+    for _ in range(N_EPOCHS):
+        again = np.array(list(chain(*sampler) if batched else sampler))
+        seen, ordered = (
+            np.union1d(seen, again),
+            ordered and np.array_equal(first, again),
+        )
+    steady = len(seen) == len(first) == len(np.unique(first))
+    if len(seen) < n_rows and (not steady or getattr(sampler, "drop_last", False)):
+        raise ValueError(
+            f"The loader's {type(sampler).__name__} drops or resamples rows, and it is "
+            "not known which ones it stands for. Give the Dataset, or a Subset of it."
+        )
+    if steady and ordered:
+        return items
+    # A batch sampler may group the rows that can be collated, so give them one by one.
+    return list((seen[:, None] if batched else seen).tolist())
 
 
 def map_tensors(function: Callable[[Tensor], Tensor], value: Any) -> Any:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -10,23 +11,22 @@ from skboost._llboost.arrays.backend import HostArray
 from skboost._llboost.constraints.base import Constraint, Outputs
 from skboost._llboost.constraints.drift import largest
 from skboost._llboost.constraints.findings import Findings, check_outputs
-from skboost._llboost.heads.torch.reading import Reader
+from skboost._llboost.heads.torch.last_layer import are_close
+from skboost._llboost.heads.torch.reading import LayerRows
 from skboost._llboost.heads.torch.request import Request, Stored
 from skboost._llboost.heads.torch.samples import Samples
 from skboost._llboost.heads.torch.targets import read_targets
 from skboost._llboost.links.base import DecisionLink
 
 
-def verify(request: Request, copy: Reader, promises: Sequence[Constraint]) -> Findings:
+def verify(request: Request, promises: Sequence[Constraint]) -> Findings:
     """Run the copy on the protected samples, and on those that had to be fixed."""
-    link = request.link(copy.last.layer.out_features)
-    pairs = (
-        pair[1:] for pair in _compared(request, copy, request.protected, "protected")
-    )
+    copy, link = request.copy, request.link
+    pairs = (pair[1:] for pair in _compared(request, request.protected, "protected"))
     findings = check_outputs(pairs, link, promises)
     if not request.fixed.any():
         return findings
-    rows = copy.gather(request.new_data, "new")  # a loader may give another order now
+    rows = copy.gather(request.new_data, "new")  # a stream may give another order now
     last, config = request.original.last, getattr(copy.model, "config", None)
     classifies = request.kind != "values"
     _, y = read_targets(
@@ -40,15 +40,41 @@ def verify(request: Request, copy: Reader, promises: Sequence[Constraint]) -> Fi
     return replace(findings, broken=findings.broken | samples)
 
 
-def count_changes(request: Request, copy: Reader) -> tuple[int, int]:
+def check_new_rows(request: Request, fitted: Any) -> None:
+    """Raise unless the copy gives the new rows the scores that the solver meant.
+
+    Those are the fitted booster's scores on the original's features.
+    """
+    stored = Stored(request.new_data, request.new.features, request.new.samples)
+    for old, new in _read_both(request, stored, "new"):
+        meant = old.features @ fitted.coef_.T + fitted.intercept_
+        # This leaves room for rounding the weights, and for a GPU's faster products.
+        if not are_close(new.scores, meant, max(8 * request.copy.last.eps, 0.005)):
+            raise ValueError(
+                "The patched copy does not give the new samples the scores that the "
+                "solver meant. Either the step is too large for the model's precision: "
+                "give a smaller gamma, or use float32. Or the model uses its last "
+                "layer in another way for some samples: give that its own weights."
+            )
+
+
+def count_changes(request: Request) -> tuple[int, int]:
     """Return how many samples of the holdout the copy changes, and their number.
 
     Tokens of one text are not independent, so a text changes if any of them does.
     """
+    changed, owners = changed_rows(request, request.booster.max_drift)
+    return len(np.unique(owners[changed])), len(np.unique(owners))
+
+
+def changed_rows(request: Request, limit: float | None) -> tuple[HostArray, HostArray]:
+    """Mark the holdout's rows that get another label, or a value beyond ``limit``.
+
+    Return too the sample of each row.
+    """
     assert request.holdout is not None
-    link, limit = request.link(copy.last.layer.out_features), request.booster.max_drift
-    parts = []
-    for samples, *pair in _compared(request, copy, request.holdout, "holdout"):
+    link, parts = request.link, []
+    for samples, *pair in _compared(request, request.holdout, "holdout"):
         if isinstance(link, DecisionLink):
             rows = (
                 link.decide(o.scores) if o.labels is None else o.labels for o in pair
@@ -58,26 +84,18 @@ def count_changes(request: Request, copy: Reader) -> tuple[int, int]:
         parts.append((samples, *(each.T for each in rows)))
     owners, old, new = map(np.concatenate, zip(*parts, strict=True))
     if isinstance(link, DecisionLink):
-        changed = (old != new).any(axis=1)
-    else:
-        changed = largest((new - old).T) > limit if limit else moved_rows(old, new)
-    return len(np.unique(owners[changed])), len(np.unique(owners))
+        return (old != new).any(axis=1), owners
+    return largest((new - old).T) > limit if limit else moved_rows(old, new), owners
 
 
 def _compared(
-    request: Request, copy: Reader, stored: Stored, purpose: str
+    request: Request, stored: Stored, purpose: str
 ) -> Iterator[tuple[HostArray, Outputs, Outputs]]:
     """Yield for each batch its rows' samples, and the old and the new outputs."""
-    original, n_rows, n_samples = request.original, 0, 0
-    link = request.link(copy.last.layer.out_features)
-    for batch in copy.batches(stored.data, purpose):
-        rows = copy.read(batch, purpose)
-        # Only where the layers below have changed are the old features any others.
-        features = rows.features
-        if isinstance(stored.data, Samples):
-            features = stored.features[n_rows : (n_rows := n_rows + len(features))]
-        before, after = original.last.scores(features), rows.scores.T
-        samples, n_samples = n_samples + rows.samples, n_samples + rows.n_samples
+    link, n_samples = request.link, 0
+    for old, new in _read_both(request, stored, purpose):
+        before, after = old.scores.T, new.scores.T
+        samples, n_samples = n_samples + new.samples, n_samples + new.n_samples
         if not len(samples):
             continue
         if len(before) == len(after):
@@ -85,5 +103,25 @@ def _compared(
             continue
         assert isinstance(link, DecisionLink)  # it grew: compare the old classes
         before = np.vstack([-before, before]) / 2 if len(before) == 1 else before
-        old, new = link.decide(before), link.decide(after)
-        yield samples, Outputs(before, old), Outputs(after[: len(before)], new)
+        was, now = link.decide(before), link.decide(after)
+        yield samples, Outputs(before, was), Outputs(after[: len(before)], now)
+
+
+def _read_both(
+    request: Request, stored: Stored, purpose: str
+) -> Iterator[tuple[LayerRows, LayerRows]]:
+    """Yield each batch's rows in the original and in the copy.
+
+    The original runs again, unless its stored features are known to be this batch's:
+    they equal the copy's, or the samples are numbered. It is never taken on trust
+    that the copy's features are still the original's.
+    """
+    original, labelled, n_rows = request.original, purpose == "new", 0
+    kept = stored.features if len(stored.owners) else np.zeros(0)  # not of a summary
+    for batch in original.batches(stored.data, purpose):
+        new = request.copy.read(batch, purpose, labelled=labelled)
+        old = kept[n_rows : (n_rows := n_rows + len(new.features))]
+        if isinstance(stored.data, Samples) or np.array_equal(old, new.features):
+            yield replace(new, features=old, scores=original.last.scores(old).T), new
+        else:
+            yield original.read(batch, purpose, labelled=labelled), new

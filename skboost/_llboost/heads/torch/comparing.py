@@ -10,13 +10,7 @@ from torch import nn
 from torch.utils.data import DataLoader, Dataset
 
 from skboost._llboost.arrays.backend import HostArray, to_host
-from skboost._llboost.heads.torch.batches import (
-    Batch,
-    Unpacker,
-    as_loader,
-    check_in_order,
-    unpacked,
-)
+from skboost._llboost.heads.torch.batches import Batch, Unpacker, as_loader, unpacked
 from skboost._llboost.heads.torch.copies import evaluating
 from skboost._llboost.heads.torch.last_layer import find_last_layer, scores_in
 from skboost._llboost.heads.torch.targets import Kind, read_targets
@@ -68,16 +62,14 @@ class StoredClasses:
 
 
 def run_both(
-    before: nn.Module, after: nn.Module, X: Any, y: Any, by_position: bool
+    before: nn.Module, after: nn.Module, X: Any, y: Any
 ) -> tuple[Any, Any, HostArray | None, tuple[HostArray, int]]:
     """Return both models' outputs, the targets, and each row's sample and their number.
 
-    One pass serves both, so a loader may shuffle or augment.
+    One pass serves both, so the data may be augmented at random.
     """
     if not isinstance(X, DataLoader | Dataset | tuple):
         X, y = (X, y), None
-    if by_position or y is not None:
-        check_in_order(X, "by and y take", "X")
     y = None if y is None else np.asarray(to_host(y))
     tokens, link, n_samples = Tokens(before), None, 0
     parts: list[tuple[Any, ...]] = []

@@ -28,19 +28,14 @@ def _tensors(value: Any) -> Iterator[Tensor]:
             yield from _tensors(item)
 
 
-def drop_shared_forwards(twin: nn.Module, model: nn.Module) -> bool:
+def drop_shared_forwards(twin: nn.Module, model: nn.Module) -> None:
     """Remove each ``forward`` set on an instance that the copy shares with the model.
 
-    Such a function calls the original's layers. Tell whether there was any.
+    Such a function calls the original's layers.
     """
-    shared = [
-        own
-        for own, other in zip(twin.modules(), model.modules(), strict=True)
-        if vars(own).get("forward", own) is vars(other).get("forward")
-    ]
-    for module in shared:
-        del module.forward
-    return bool(shared)
+    for own, other in zip(twin.modules(), model.modules(), strict=True):
+        if vars(own).get("forward", own) is vars(other).get("forward"):
+            del own.forward
 
 
 @contextmanager

@@ -5,34 +5,47 @@ from typing import Any
 
 import numpy as np
 from sklearn.base import is_classifier
+from torch import nn
+from torch.utils.data import IterableDataset
 
 from skboost._change_rate import most_changes
 from skboost._llboost.arrays.backend import HostArray
 from skboost._llboost.data.holdout import unseen_rows
 from skboost._llboost.estimators import LLBoostClassifier, LLBoostRegressor
 from skboost._llboost.feature_subspace import FeatureSubspace
-from skboost._llboost.heads.torch.batches import as_loader, check_in_order
+from skboost._llboost.heads.torch.batches import as_loader
+from skboost._llboost.heads.torch.last_layer import are_close
 from skboost._llboost.heads.torch.reading import Reader, last_rows
 from skboost._llboost.heads.torch.request import Request, Stored
 from skboost._llboost.heads.torch.samples import Samples
 from skboost._llboost.heads.torch.targets import read_targets
 from skboost._llboost.heads.torch.unfreezing import check_settings
+from skboost._llboost.heads.torch.writing import prepare_copy
 from skboost._llboost.validation import check_must_fix
 
 
 def read_request(
     reader: Reader,
-    train_data: Any,
-    val_data: Any,
-    holdout: Any,
+    twin: nn.Module,
+    names: tuple[str, ...],
+    data: tuple[Any, Any, Any],
     booster: Any,
     must_fix: Any,
-    trains: bool,
 ) -> Request:
-    """Run the original model on the data, which keeps its order if the call trains."""
-    hold: Any = Samples if trains else as_loader
-    old_data, new_data = hold(train_data), hold(val_data)
+    """Run the original model on the protected, the new and any holdout ``data``.
+
+    ``twin`` is the deep copy that takes the patch, and ``names`` are to be unfrozen.
+    """
+    hold: Any = Samples if names else as_loader
+    old_data, new_data, holdout = hold(data[0]), hold(data[1]), data[2]
     new = reader.gather(new_data, "new")
+    copy = prepare_copy(reader, twin, names, next(reader.batches(new_data, "new")))
+    if not copy.last.is_plain:  # so there is training, and maybe other features
+        hold = Samples
+        if not names:
+            old_data, new_data = hold(old_data), hold(new_data)
+        new = reader.gather(new_data, "new")
+    _check_is_repeatable(reader, copy, old_data)
     if new.labels is None:
         raise ValueError("val_data needs labels: last in a tuple, or as 'labels'.")
     last, config = reader.last, getattr(reader.model, "config", None)
@@ -42,12 +55,10 @@ def read_request(
     )
     if booster is None:
         booster = LLBoostRegressor() if kind == "values" else LLBoostClassifier()
-    if trains:
-        check_settings(booster)
+    if hold is Samples:
+        check_settings(booster, copy.last)
     fixed = check_must_fix(must_fix, new.n_samples)
     fixed = np.zeros(new.n_samples, dtype=bool) if fixed is None else fixed
-    if fixed.any() and not fixed.all():
-        check_in_order(val_data, "must_fix marks", "val_data")
 
     unseen = None
     if holdout is not None:
@@ -62,9 +73,25 @@ def read_request(
         protected = _summarised(reader, old_data, booster.device)
     if unseen:
         keys = _keys(unseen.features, unseen.owners)
-        unseen_rows(keys, _keys(protected.features, protected.owners), "protected")
-        unseen_rows(keys, _keys(new.features, new.samples), "new")
-    return Request(reader, booster, kind, new_data, new, y, fixed, protected, unseen)
+        check_unseen(keys, _keys(protected.features, protected.owners), "protected")
+        check_unseen(keys, _keys(new.features, new.samples), "new")
+    rows = new_data, new, y, fixed, protected, unseen
+    return Request(reader, copy, booster, kind, *rows)
+
+
+def _check_is_repeatable(original: Reader, copy: Reader, data: Any) -> None:
+    """Refuse at once if the first protected batch gives the copy other features."""
+    first, again = (next(original.batches(data, "protected")) for _ in range(2))
+    if isinstance(getattr(data, "dataset", None), IterableDataset):  # it may shuffle
+        again = first
+    old, new = original.read(first, "protected"), copy.read(again, "protected")
+    if not are_close(new.features, old.features, original.last.eps):
+        raise ValueError(
+            "A copy of the model gives the protected data other outputs than the model "
+            "did, so nothing can be guaranteed. Switch off random augmentation, and "
+            "whatever is random in eval mode. If the model has a forward that was set "
+            "on the instance, move that code to a subclass."
+        )
 
 
 def _stored(reader: Reader, data: Iterable[Any], purpose: str) -> Stored:

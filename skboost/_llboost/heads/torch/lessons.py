@@ -12,7 +12,6 @@ from skboost._llboost.constraints.drift import MaxDrift
 from skboost._llboost.constraints.fixed import FixLabels
 from skboost._llboost.constraints.labels import KeepLabels
 from skboost._llboost.fit.guarantee import linear_constraints
-from skboost._llboost.heads.torch.reading import Reader
 from skboost._llboost.heads.torch.request import Request
 from skboost._llboost.heads.torch.samples import Samples
 
@@ -27,17 +26,13 @@ EXTRA_LEAD, DRIFT_SHARE = 0.05, 0.85
 class Lessons:
     """Draws each step's samples, and sends their gradients back through the copy."""
 
-    def __init__(
-        self, request: Request, copy: Reader, learned: HostArray, seed: int
-    ) -> None:
+    def __init__(self, request: Request, learned: HostArray, seed: int) -> None:
         new, protected = request.new_data, request.protected.data
         assert isinstance(new, Samples)
         assert isinstance(protected, Samples)
-        self.request, self.copy, self.new = request, copy, new
+        self.request, self.copy, self.new = request, request.copy, new
         self.rng = np.random.default_rng(seed)
-        n_outputs = copy.last.layer.out_features
-        self.link = request.link(n_outputs)
-        self.targets = request.targets(request.y, n_outputs)
+        self.link, self.targets = request.link, request.targets(request.y)
         self.learn_from(learned)
         self._protected_draws = protected.draw(
             self._protected_picks(protected.n_samples)
@@ -71,7 +66,7 @@ class Lessons:
     def insist(self, scores: HostArray) -> None:
         """Pull harder on the protected rows that these scores fail, and draw them."""
         old = self.request.original.last.scores(self.request.protected.features)
-        limits = linear_constraints(self.request.deep_promises, old, cpu_backend(0))
+        limits = linear_constraints(self.request.promises, old, cpu_backend(0))
         shortfalls = [limit.shortfalls(slice(None), scores - old) for limit in limits]
         broken = np.max(shortfalls, axis=0) > 0
         self._pulls[broken] = 2 * self._pulls[broken] + 1
@@ -102,7 +97,7 @@ class Lessons:
         request, link, pulls = self.request, self.link, self._unit * self._pulls[rows]
         old = request.original.last.scores(request.protected.features[rows])
         slopes = DIVERGENCE * link.loss(scores, link.mean(old, np), np)[1]
-        for promise in request.deep_promises if pulls.any() else ():
+        for promise in request.promises if pulls.any() else ():
             aim, change = _inside(promise, old), scores - old
             short = np.flatnonzero(aim.shortfalls(slice(None), change) > 0)
             worst = aim.inequalities(short, change[:, short])

@@ -16,7 +16,8 @@ from skboost._llboost.constraints.drift import MaxDrift
 from skboost._llboost.constraints.findings import check_outputs
 from skboost._llboost.constraints.fixed import FixLabels
 from skboost._llboost.constraints.labels import KeepLabels
-from skboost._llboost.heads.torch.reading import LayerRows, Reader
+from skboost._llboost.heads.linear.new_classes import HANDICAP
+from skboost._llboost.heads.torch.reading import LayerRows
 from skboost._llboost.heads.torch.request import Request
 from skboost._llboost.solvers.convex.fixing import fix_rows
 from skboost._llboost.solvers.convex.projection import Infeasible
@@ -40,44 +41,54 @@ class Moved(LinearConstraint):
         )
 
 
-def read_again(request: Request, copy: Reader) -> tuple[LayerRows, HostArray]:
-    """Return a trained copy's new rows, and its features of the protected ones."""
-    new = copy.gather(request.new_data, "new")
-    return new, copy.store(request.protected.data, "protected")[0]
+def mend(
+    request: Request, new: LayerRows, features: HostArray, origin: HostArray
+) -> bool:
+    """Write that change into the copy's affine last layer; False if none exists.
 
-
-def mend(request: Request, copy: Reader, new: LayerRows, features: HostArray) -> bool:
-    """Write that change into the copy, whose rows these are; False if none exists."""
+    ``new`` and ``features`` are the copy's new rows, and its features of the protected
+    ones. A numeric gamma bounds the layer's distance from the weights ``origin``.
+    """
+    last = request.copy.last
     old = request.original.last.scores(request.protected.features).astype(float)
-    link, promises = request.link(len(old)), request.deep_promises
+    if len(origin) > len(old):  # added classes start below the old ones
+        old = np.vstack([-old, old]) / 2 if len(old) == 1 else old
+        old = np.vstack(
+            [old, *[old.mean(axis=0) - HANDICAP] * (len(origin) - len(old))]
+        )
     # In half precision, all the room that rounding may need would be a large step.
-    half = copy.last.layer.weight.element_size() < 4
-    for share in (1 / 64, 1 / 16, 1 / 4, 1) if half else (1,):
-        if not _project(request, copy, new, features, old, share * request.rounding):
+    for share in (1 / 64, 1 / 16, 1 / 4, 1) if request.is_half else (1,):
+        if not _project(request, new, features, old, origin, share * request.rounding):
             return False
-        outputs = Outputs(old), Outputs(copy.last.scores(features))
-        if not check_outputs([outputs], link, promises).broken:
+        outputs = Outputs(old), Outputs(last.scores(features))
+        if not check_outputs([outputs], request.link, request.promises).broken:
             return True
     return False
 
 
 def _project(
     request: Request,
-    copy: Reader,
     new: LayerRows,
     features: HostArray,
     old: HostArray,
+    origin: HostArray,
     rounding: float,
 ) -> bool:
-    backend, layer = cpu_backend(0), copy.last.layer
-    weights, has_bias = copy.last.weights(), layer.bias is not None
+    """Move the layer until the promises hold, with room for this much rounding."""
+    backend, copy, layer = cpu_backend(0), request.copy, request.copy.last.layer
+    gamma = None if request.booster.gamma == "auto" else request.booster.gamma
+    # The solver bounds its step's own norm, so under a gamma that starts at the origin.
+    weights, has_bias = (
+        copy.last.weights() if gamma is None else origin,
+        layer.bias is not None,
+    )
 
     def rows_of(matrix: HostArray) -> Features:
         return Features.of(matrix, backend, intercept=has_bias)
 
     scores = rows_of(features).times(weights)
     constraints: list[LinearConstraint] = []
-    for promise in request.deep_promises:
+    for promise in request.promises:
         if isinstance(promise, KeepLabels):
             # As for a fix, even a row that was nearly tied gets room for rounding.
             link, labels = promise.link, promise.link.decide(old)
@@ -99,10 +110,11 @@ def _project(
             rows, (request.fix(rows.times(weights), request.y[marked], 0),)
         )
     # The new rows count in the distance too, so that what was learned stays.
-    targets, ones = request.targets(request.y, len(weights)), np.ones(len(new.samples))
+    targets, ones = request.targets(request.y), np.ones(len(new.samples))
     learned = NewRows(rows_of(new.features), new.scores.T, targets, ones, new.samples)
     try:
-        weights += fix_rows(np.zeros_like(weights), fixed, protected, learned, None)
+        step = copy.last.weights() - weights
+        weights = weights + fix_rows(step, fixed, protected, learned, gamma)
     except Infeasible:
         return False
     copy.last.write(copy.model, weights[:, : layer.in_features], weights[:, -1])

@@ -6,9 +6,8 @@ from torch import Tensor
 
 from skboost._change_rate import most_changes
 from skboost._llboost.heads.torch.checking import count_changes
-from skboost._llboost.heads.torch.reading import Reader
 from skboost._llboost.heads.torch.request import Request
-from skboost._llboost.heads.torch.training import assign
+from skboost._llboost.heads.torch.training import assign, saved
 from skboost.exceptions import ConflictError
 
 # Each model costs passes over the data, so there are few, in a constant ratio.
@@ -17,7 +16,6 @@ SHARES = tuple(0.75**n for n in range(14, -1, -1))
 
 def limit_changes(
     request: Request,
-    copy: Reader,
     weights: Sequence[Tensor],
     start: Sequence[Tensor],
     restore: Callable[[], bool],
@@ -28,16 +26,16 @@ def limit_changes(
     it does not see the holdout. Leave the copy at the last model that passed, or else
     at ``start``, and tell whether any did.
     """
-    end, passed, failed = _saved(weights), None, None
+    end, passed, failed = saved(weights), None, None
     for share in (0.0, *SHARES) if request.fixed.any() else SHARES:
         assign(weights, [a.lerp(b, share) for a, b in zip(start, end, strict=True)])
         if not restore():
             continue
-        n_changed, n_samples = count_changes(request, copy)
+        n_changed, n_samples = count_changes(request)
         if n_changed > most_changes(n_samples, request.booster.max_change_rate):
             failed = f"{n_changed:,} of the {n_samples:,}"
             break
-        passed = _saved(weights)
+        passed = saved(weights)
     if passed is None and failed and request.fixed.any():
         raise ConflictError(
             f"The least step that fixes the samples of must_fix changes {failed} of "
@@ -47,7 +45,3 @@ def limit_changes(
         )
     assign(weights, passed or start)
     return passed is not None
-
-
-def _saved(weights: Sequence[Tensor]) -> list[Tensor]:
-    return [weight.detach().clone() for weight in weights]

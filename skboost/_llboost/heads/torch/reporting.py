@@ -1,4 +1,4 @@
-"""What the copy really does, as the booster's attributes, a warning or an error."""
+"""What the copy really does, as the booster's attributes or as an error."""
 
 from typing import Any
 
@@ -6,13 +6,11 @@ import numpy as np
 
 from skboost._change_rate import most_changes, rate_bound
 from skboost._llboost.arrays.backend import HostArray
-from skboost._llboost.constraints.drift import MaxDrift
 from skboost._llboost.constraints.findings import Findings
 from skboost._llboost.constraints.fixed import FixLabels, FixValues
 from skboost._llboost.constraints.labels import KeepLabels
-from skboost._llboost.constraints.outputs import KeepOutputs
 from skboost._llboost.heads.torch.checking import count_changes
-from skboost._llboost.heads.torch.reading import LayerRows, Reader
+from skboost._llboost.heads.torch.reading import LayerRows
 from skboost._llboost.heads.torch.request import Request
 from skboost._warnings import warn
 from skboost.exceptions import ConflictError, HeadKeptWarning
@@ -25,12 +23,12 @@ def origin_of(fitted: Any) -> HostArray:
     return np.asarray(weights[:, : step.shape[1]] - step)
 
 
-def describe(request: Request, fitted: Any, copy: Reader, new: LayerRows) -> None:
+def describe(request: Request, fitted: Any, new: LayerRows) -> None:
     """Make the booster's head the copy's last layer; ``new`` has the copy's rows."""
-    origin = origin_of(fitted)
+    origin, copy = origin_of(fitted), request.copy
     head, fair = copy.last.head(request.kind), ~request.fixed[new.samples]
     rows = fair if fair.any() else ~fair
-    weights, width = copy.last.weights(), copy.last.layer.in_features
+    weights, width = copy.last.weights(), new.features.shape[1]
     fitted.estimator_, fitted.perturbation_ = head.estimator, weights - origin
     fitted.coef_, fitted.intercept_ = weights[:, :width], weights[:, width:].sum(axis=1)
     fitted.change_path_ = None  # that of its own fit does not lead here
@@ -49,42 +47,37 @@ def describe(request: Request, fitted: Any, copy: Reader, new: LayerRows) -> Non
 def report(
     request: Request,
     fitted: Any,
-    copy: Reader,
     findings: Findings,
     counts: tuple[int, int] | None = None,
 ) -> None:
-    """Record the findings and the change rate, and say which promise they break."""
+    """Raise if the copy breaks a promise. Otherwise record what it does."""
     broken, limit = findings.broken, request.booster.max_change_rate
-    moves = f"moves a protected output by {findings.drift:.3g}"
 
-    def blame(fault: str) -> str:
+    def blame(fault: str, remedy: str) -> str:
         return (
-            f"Rounding the boosted layer to {copy.last.layer.weight.dtype} {fault}. "
-            "For the guarantee, run the model in a higher precision, and let the data "
-            "give the same samples each time, with no random augmentation."
+            f"In {request.copy.last.dtype}, the patched copy {fault}. {remedy}, run "
+            "the model in a higher precision, or switch off any random augmentation."
         )
 
-    if MaxDrift in broken:
-        raise ValueError(blame(moves))
     if (unfixed := broken.get(FixLabels, broken.get(FixValues))) is not None:
         fault = f"leaves {len(unfixed)} sample(s) of must_fix wrong"
-        raise ConflictError(f"{blame(fault)} Or raise the margin.", unfixed)
+        raise ConflictError(blame(fault, "Raise the margin"), unfixed)
+    if broken:
+        n_rows = len(np.unique(np.concatenate(list(broken.values()))))
+        fault = (
+            f"breaks its promise to {n_rows:,} protected row(s), and moves an output "
+            f"by {findings.drift:.3g}"
+        )
+        remedy = (
+            "Raise the margin" if KeepLabels in broken else "Allow it with max_drift"
+        )
+        raise ValueError(blame(fault, remedy))
     if request.holdout is not None:
-        n_changed, n_samples = counts or count_changes(request, copy)
+        n_changed, n_samples = counts or count_changes(request)
         if limit is not None and n_changed > most_changes(n_samples, limit):
-            raise ValueError(blame("changes too many samples of holdout"))
+            raise ValueError(blame("changes too much of holdout", "Raise the limit"))
         fitted.change_rate_ = n_changed / n_samples
         fitted.change_rate_bound_ = limit or rate_bound(n_changed, n_samples)
-
-    faults = [moves] * (KeepOutputs in broken)
     fitted.train_drift_ = findings.drift
     if request.kind != "values":
         fitted.n_flips_ = findings.n_flips
-        if findings.n_flips and (faults or KeepLabels in broken):
-            faults.append(f"flips {findings.n_flips} protected label(s)")
-        elif KeepLabels in broken:
-            faults.append(
-                f"narrows the lead of {len(broken[KeepLabels])} protected label(s)"
-            )
-    if faults:
-        warn(blame(" and ".join(faults)))

@@ -6,19 +6,14 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-import torch
 from sklearn.base import clone
 from sklearn.metrics import get_scorer
 
-from skboost._llboost.arrays.backend import (
-    HostArray,
-    cpu_backend,
-)
+from skboost._llboost.arrays.backend import HostArray, cpu_backend
 from skboost._llboost.constraints.base import Constraint
 from skboost._llboost.constraints.drift import MaxDrift
 from skboost._llboost.constraints.fixed import FIXED_MARGIN, FixLabels, FixValues
 from skboost._llboost.constraints.labels import KEPT_MARGIN, KeepLabels
-from skboost._llboost.constraints.outputs import KeepOutputs
 from skboost._llboost.data.targets import Classification, Regression
 from skboost._llboost.heads.torch.reading import LayerRows, Reader
 from skboost._llboost.heads.torch.targets import Kind
@@ -42,11 +37,13 @@ class Stored:
 class Request:
     """What was asked for.
 
+    ``copy`` reads the model that takes the patch, which is all that changes.
     ``booster`` is unfitted. ``new`` has the rows of ``new_data``, with the targets
     ``y``, and ``fixed`` marks its samples that have to come out right.
     """
 
     original: Reader
+    copy: Reader
     booster: Any
     kind: Kind
     new_data: Iterable[Any]
@@ -65,30 +62,36 @@ class Request:
     @cached_property
     def rounding(self) -> float:
         """What the model's own precision, or another batch, may move a score by."""
-        eps = torch.finfo(self.original.last.layer.weight.dtype).eps
-        return max(eps, 1e-5) * self.original.largest
+        return max(self.original.last.eps, 1e-5) * self.original.largest
 
-    def link(self, n_outputs: int) -> Link:
-        """Return the link of a last layer with that many outputs."""
+    @property
+    def is_half(self) -> bool:
+        """Whether the model computes in 16 bits, by its weights or by autocast."""
+        return self.original.last.eps > 1e-4
+
+    @property
+    def link(self) -> Link:
+        """The link of the copy's last layer, which may have gained classes."""
         if self.kind == "values":
             return Identity()
-        return Softmax() if self.kind == "classes" and n_outputs > 1 else Sigmoid()
+        several = self.copy.last.layer.out_features > 1
+        return Softmax() if self.kind == "classes" and several else Sigmoid()
 
-    def targets(self, y: HostArray, n_outputs: int) -> HostArray:
+    def targets(self, y: HostArray) -> HostArray:
         """Lay targets out as the link takes them."""
         encoded = y.astype(int) if self.kind == "classes" else y.reshape(len(y), -1)
-        return self.link(n_outputs).targets(encoded, n_outputs)
+        return self.link.targets(encoded, self.copy.last.layer.out_features)
 
     def margin_or(self, default: float) -> float:
         """Return the booster's margin, or else ``default``."""
         margin = getattr(self.booster, "margin", "auto")
         return default if isinstance(margin, str) else float(margin)
 
-    def promises(self, *, outputs: bool, labels: bool) -> tuple[Constraint, ...]:
-        """List what the protected rows are promised, if they keep these."""
-        link = self.link(self.original.last.layer.out_features)
-        promises: list[Constraint] = [KeepOutputs(self.tolerance)] * outputs
-        if labels and isinstance(link, DecisionLink):
+    @property
+    def promises(self) -> tuple[Constraint, ...]:
+        """What protected rows are promised, short of keeping their very outputs."""
+        link, promises = self.link, list[Constraint]()
+        if isinstance(link, DecisionLink) and self.booster.preserve != "outputs":
             margin = self.margin_or(KEPT_MARGIN) * (self.booster.solver == "convex")
             promises.append(
                 KeepLabels(link, margin, max(self.tolerance, self.rounding))
@@ -96,16 +99,6 @@ class Request:
         if self.booster.max_drift:
             promises.append(MaxDrift(self.booster.max_drift, self.rounding))
         return tuple(promises)
-
-    @property
-    def may_keep_labels(self) -> bool:
-        """Whether labels are kept where outputs cannot be."""
-        return getattr(self.booster, "preserve", "outputs") != "outputs"
-
-    @cached_property
-    def deep_promises(self) -> tuple[Constraint, ...]:
-        """The promises that hold where the features change too."""
-        return self.promises(outputs=False, labels=self.may_keep_labels)
 
     def score(self, head: Any, features: HostArray, y: HostArray) -> float:
         """Return the booster's score of a head."""
@@ -117,7 +110,7 @@ class Request:
         self, scores: HostArray, y: HostArray, slack: float
     ) -> FixLabels | FixValues:
         """Return the promise that rows with these scores come out right."""
-        link, targets = self.link(len(scores)), self.targets(y, len(scores))
+        link, targets = self.link, self.targets(y)
         if not isinstance(link, DecisionLink):
             return FixValues(targets - scores, targets, self.tolerance, cpu_backend(0))
         margins = np.full(len(y), max(self.margin_or(FIXED_MARGIN) - slack, 0))

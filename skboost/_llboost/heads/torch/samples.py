@@ -1,10 +1,11 @@
 """Data whose samples can be read in any order, as training needs them."""
 
+import copy
 import pickle
 from collections.abc import Iterable, Iterator
 from itertools import chain, tee
 from tempfile import TemporaryFile
-from typing import Any
+from typing import Any, Self
 from weakref import finalize
 
 import numpy as np
@@ -12,7 +13,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from skboost._llboost.arrays.backend import HostArray
-from skboost._llboost.heads.torch.batches import as_loader, map_tensors, shuffles
+from skboost._llboost.heads.torch.batches import as_loader, changed_loader, map_tensors
 
 
 class Samples:
@@ -22,23 +23,25 @@ class Samples:
     """
 
     def __init__(self, data: Any) -> None:
-        self._loader = loader = as_loader(data)
+        loader = as_loader(data)
         if loader.batch_sampler is None:
             raise ValueError(
-                "unfreeze draws its own batches, so it needs single samples. Give the "
+                "Training draws its own batches, so it needs single samples. Give the "
                 "loader a batch_size, and a dataset that yields a sample at a time."
             )
-        self._dataset: Any = loader.dataset
         if isinstance(loader.dataset, IterableDataset):
-            self._dataset = _Spooled(loader.dataset)
-            self._size = loader.batch_size or 1
-            self._keys = np.arange(len(self._dataset))
-        else:
-            batches = list(loader.batch_sampler)
-            self._size = max(map(len, batches), default=1)
-            keys = np.array(list(chain(*batches)))
-            self._keys = np.sort(keys) if shuffles(loader) else keys
+            rows, size = _Spooled(loader.dataset), loader.batch_size
+            loader = as_loader(DataLoader(rows, size, collate_fn=loader.collate_fn))
+        batches = list(loader.batch_sampler or ())
+        self._loader, self._size = loader, max(map(len, batches), default=1)
+        self._keys = np.array(list(chain(*batches)))
         self.n_samples = len(self._keys)
+
+    def take(self, samples: HostArray) -> Self:
+        """Return some of the samples, which are numbered from 0 again."""
+        part = copy.copy(self)
+        part._keys, part.n_samples = self._keys[samples], len(samples)
+        return part
 
     def __len__(self) -> int:
         return -(-self.n_samples // self._size)
@@ -61,15 +64,8 @@ class Samples:
         return [samples[i : i + self._size] for i in range(0, len(samples), self._size)]
 
     def _load(self, parts: Iterable[HostArray]) -> Iterator[Any]:
-        own, spooled = self._loader, isinstance(self._dataset, _Spooled)
-        loader = DataLoader(
-            self._dataset,
-            batch_sampler=(self._keys[part].tolist() for part in parts),
-            collate_fn=own.collate_fn,
-            num_workers=0 if spooled else own.num_workers,
-            worker_init_fn=own.worker_init_fn,
-        )
-        return iter(loader)
+        batches = (self._keys[part].tolist() for part in parts)
+        return iter(changed_loader(self._loader, batch_sampler=batches))
 
 
 class _Spooled(Dataset[Any]):

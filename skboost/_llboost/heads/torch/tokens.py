@@ -10,7 +10,6 @@ from torch import Tensor, nn
 
 from skboost._llboost.arrays.backend import HostArray, to_host
 from skboost._llboost.heads.torch.batches import NO_LABEL, Batch, takes_labels
-from skboost._warnings import warn
 
 
 class Tokens:
@@ -18,26 +17,39 @@ class Tokens:
 
     def __init__(self, model: nn.Module) -> None:
         self.model = model
-        self.shifts: bool | None = None
+        configs = [getattr(m, "active_peft_config", None) for m in model.modules()]
+        # The number of tokens that PEFT's prompt tuning puts before a text.
+        self.n_virtual = max(getattr(c, "num_virtual_tokens", 0) for c in configs)
+        # A PEFT tagger never shifts, and its loss wants labels for those tokens too.
+        tags = any(getattr(c, "task_type", None) == "TOKEN_CLS" for c in configs)
+        self.shifts = False if tags else None
 
     def select(
         self, batch: Batch, shape: tuple[int, ...], labels: HostArray | None
     ) -> tuple[HostArray, HostArray | None]:
         """Mark the real tokens among scores of this shape, or the labelled ones.
 
-        Return too the label that each marked token's scores are to predict.
+        Return too the label that each marked token's scores are to predict. Prompt
+        tuning puts virtual tokens first, which count as real but have no label.
         """
+        given = [np.shape(x) for x in (batch.attention_mask, labels) if x is not None]
+        width = shape[1] - self.n_virtual
+        if self.n_virtual and given and given[0][1:2] == (width,):
+            labels = None if labels is None else labels[:, -width:]
+            real, labels = self.select(batch, (shape[0], width, *shape[2:]), labels)
+            virtual = np.full((len(real), self.n_virtual), labels is None)
+            return np.c_[virtual, real], labels
         real = np.ones(shape[:-1], dtype=bool)
+        if any(each[: real.ndim] != real.shape for each in given):
+            raise ValueError(
+                f"The last layer runs per token, and its tokens have the shape "
+                f"{real.shape}, but the mask or the labels have {given}. Give one "
+                f"label a token ({NO_LABEL} for none), or pool before it."
+            )
         if batch.attention_mask is not None:
             real &= to_host(batch.attention_mask) != 0
         if labels is None:
             return real, None
-        if labels.shape[: real.ndim] != real.shape:
-            raise ValueError(
-                f"The last layer runs per token, and gives outputs of the shape "
-                f"{real.shape}, but the labels have the shape {labels.shape}. Give one "
-                f"label a token ({NO_LABEL} for none), or pool before it."
-            )
         if labels.ndim == real.ndim == 2 and shape[-1] > 1:
             labels = np.where(real, labels, np.int64(NO_LABEL))
             if self.shifts is None and (labels != NO_LABEL).any():
@@ -69,11 +81,12 @@ def _needs_shift(
             return False  # the user has shifted them
     slopes = _loss_slopes(model, n_outputs, batch, labels)
     if slopes is not None:
+        slopes = slopes[:, -labels.shape[1] :]  # without any virtual tokens
         return _pull(slopes, _shifted(labels)) > _pull(slopes, labels)
     if echoes:
-        warn(
+        raise ValueError(
             "The labels are the input tokens, and the model has no loss that shows "
-            "whether to shift them, so the patch learns to repeat its input. For a "
+            "whether to shift them, so a patch would learn to repeat its input. For a "
             f"causal model, give each token the next one's label ({NO_LABEL} last)."
         )
     return False

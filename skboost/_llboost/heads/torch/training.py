@@ -66,6 +66,11 @@ class Trainer:
         self.bar.update()
 
 
+def saved(weights: Sequence[Tensor]) -> list[Tensor]:
+    """Return copies of the weights, for ``assign`` to put back."""
+    return [weight.detach().clone() for weight in weights]
+
+
 def assign(targets: Sequence[Tensor], values: Sequence[Tensor]) -> None:
     """Round each of the values into its tensor."""
     for target, value in zip(targets, values, strict=True):

@@ -8,7 +8,7 @@ from typing import Any
 from sklearn.base import is_classifier
 from torch import nn
 
-from skboost._warnings import warn
+from skboost._llboost.heads.torch.last_layer import LastLayer
 
 
 def check_names(model: nn.Module, unfreeze: Any) -> tuple[str, ...]:
@@ -34,59 +34,46 @@ def check_names(model: nn.Module, unfreeze: Any) -> tuple[str, ...]:
     return tuple(dict.fromkeys(names))
 
 
-def check_settings(booster: Any) -> None:
-    """Refuse what only a last layer on unchanged features can promise."""
+def why_trained(last: LastLayer) -> str:
+    """Begin a message with the reason that there is training, and not just a solver."""
+    if last.is_plain:
+        return "With unfreeze,"
+    cause = "is tied to another use" if last.is_affine else "is more than an affine map"
+    return f"The last layer {cause}, so it has to be trained. In training,"
+
+
+def check_settings(booster: Any, last: LastLayer) -> None:
+    """Refuse what only a plain last layer on unchanged features can promise."""
     keeps_labels = is_classifier(booster) and booster.preserve != "outputs"
     if booster.max_drift == 0 or not (keeps_labels or booster.max_drift):
-        labels = 'keep labels with preserve="labels", ' * is_classifier(booster)
+        labels = 'keep labels with preserve="labels", or ' * is_classifier(booster)
         raise ValueError(
-            f"With unfreeze, protected outputs cannot stay as they are. Either {labels}"
-            f"give booster={type(booster).__name__}(max_drift=...) above 0, or leave "
-            "unfreeze out."
+            f"{why_trained(last)} protected outputs cannot stay as they are. You can "
+            f"{labels}give booster={type(booster).__name__}(max_drift=...) above 0."
         )
-    if (
-        booster.rank is not None
-        or booster.gamma != "auto"
-        or booster.solver != "convex"
-    ):
+    if booster.rank is not None or booster.gamma == 0 or booster.solver != "convex":
         raise ValueError(
-            "rank, gamma and solver describe a step of the last layer alone. Leave "
-            "them out, or leave unfreeze out."
+            f"{why_trained(last)} rank, solver and gamma=0 have no meaning: they "
+            "describe a step of a plain last layer alone. Leave them out."
         )
     if getattr(booster, "new_classes", "error") != "error":
         raise ValueError(
-            "unfreeze cannot add classes. Add them first, with a patch of the last "
-            "layer, and then give its result to boost_model with unfreeze."
+            f"{why_trained(last)} no class can be added. Add them first, with a patch "
+            "of a plain last layer."
         )
 
 
-def named_weights(model: nn.Module, names: tuple[str, ...]) -> list[nn.Parameter]:
-    """Return those modules' weights; in a PEFT model, those of their adapters."""
-    adapters = set(getattr(model, "peft_config", ()))
-    saved = {
-        id(w) for key, w in model.named_parameters() if adapters & set(key.split("."))
-    }
-    weights = []
-    for name in names:
-        own = _weights(model.get_submodule(name))
-        weights += [w for w in own if id(w) in saved] or own
-        if adapters and not any(id(w) in saved for w in own):
-            warn(
-                f"The module {name!r} has no adapter, so save_pretrained would lose "
-                "its changes. Call merge_and_unload(), and save the whole model."
-            )
-    return weights
+def named_weights(model: nn.Module, names: Iterable[str]) -> list[nn.Parameter]:
+    """Return those modules' weights; in a PEFT model, those that its adapters save."""
+    saved, modules = adapter_weights(model), map(model.get_submodule, names)
+    owned = map(_weights, modules)
+    return [w for own in owned for w in [w for w in own if w in saved] or own]
 
 
-def warn_if_not_saved(model: nn.Module, last: str) -> None:
-    """Warn if saving a PEFT model would lose the patch of its last layer."""
-    if hasattr(model, "peft_config") and "modules_to_save" not in last:
-        warn(
-            "save_pretrained writes only a PEFT model's adapter, and would lose the "
-            f"boost of the layer {last.removeprefix('base_model.model.')!r}. List that "
-            "layer in the config's modules_to_save, or call merge_and_unload() and "
-            "save the whole model."
-        )
+def adapter_weights(model: nn.Module) -> set[nn.Parameter]:
+    """Return the weights of PEFT adapters, which have an adapter's name in theirs."""
+    adapters = {a for m in model.modules() for a in getattr(m, "peft_config", ())}
+    return {w for key, w in model.named_parameters() if adapters & set(key.split("."))}
 
 
 @contextmanager
@@ -99,11 +86,13 @@ def training_only(model: nn.Module, weights: list[nn.Parameter]) -> Iterator[Non
     recurrent = {m: m.dropout for m in model.modules() if isinstance(m, nn.RNNBase)}
     for module in recurrent:
         module.training, module.dropout = True, 0.0
-    yield
-    for module, dropout in recurrent.items():
-        module.training, module.dropout = False, dropout
-    for weight, flag in flags.items():
-        weight.requires_grad_(flag)
+    try:
+        yield
+    finally:
+        for module, dropout in recurrent.items():
+            module.training, module.dropout = False, dropout
+        for weight, flag in flags.items():
+            weight.requires_grad_(flag)
 
 
 def _weights(module: nn.Module) -> list[nn.Parameter]:

@@ -1,47 +1,72 @@
 """The copy of a model that takes the patch."""
 
 import copy
+from collections.abc import Iterable
 from dataclasses import replace
+from functools import partial
+from importlib import import_module
+from typing import Any
 
-import numpy as np
 from torch import nn
 
 from skboost._llboost.arrays.backend import HostArray
-from skboost._llboost.heads.torch.copies import copy_with, drop_shared_forwards
+from skboost._llboost.heads.torch.batches import Batch
+from skboost._llboost.heads.torch.copies import drop_shared_forwards
 from skboost._llboost.heads.torch.last_layer import LastLayer
 from skboost._llboost.heads.torch.reading import Reader
-from skboost._llboost.heads.torch.request import Request
+from skboost._llboost.heads.torch.unfreezing import adapter_weights
 
 
-def copy_of(request: Request, classes: HostArray | None = None) -> Reader:
-    """Return a reader of a copy of the model, with an output for any added classes."""
-    original, reader = request.original, copy.copy(request.original)
-    last, reader.model = original.last, copy_with(original.model, original.model)
-    rerouted = drop_shared_forwards(reader.model, original.model)
-    layer = reader.model.get_submodule(last.name)
-    assert isinstance(layer, nn.Linear)
-    reader.last = replace(last, layer=layer)
-    if rerouted:
-        _check_same_features(request, reader)
-    if classes is not None and len(classes) > max(2, layer.out_features):
-        _grow(reader.model, last, classes)
+def prepare_copy(
+    original: Reader, twin: nn.Module, names: Iterable[str], batch: Batch
+) -> Reader:
+    """Make a deep copy ready for a patch of these modules and of its last layer.
+
+    Return its reader. Both readers then know whether that layer is plain.
+    """
+    drop_shared_forwards(twin, original.model)
+    for name in sorted(names):
+        _save_with_adapter(twin, name)
+    name = _save_with_adapter(twin, original.last.name)
+    layer: Any = twin.get_submodule(name)
+    last = replace(original.last, name=name, layer=layer)
+    reader = copy.copy(original)
+    reader.model, reader.last = twin, last.probed(partial(batch.run, twin))
+    original.last = replace(original.last, is_affine=reader.last.is_affine)
     return reader
 
 
-def _check_same_features(request: Request, reader: Reader) -> None:
-    for batch in reader.batches(request.protected.data, "protected"):
-        old, new = (
-            r.read(batch, "protected").features for r in (request.original, reader)
+def _save_with_adapter(model: nn.Module, name: str) -> str:
+    """Put a module in a PEFT model's ``modules_to_save``, unless it has an adapter.
+
+    ``save_pretrained`` writes nothing else. PEFT wraps such a module, and runs a copy
+    of it while the adapter is active. Return the name of the module that runs.
+    """
+    module = model.get_submodule(name)
+    owner: Any = next((m for m in model.modules() if hasattr(m, "peft_config")), None)
+    if owner is None or adapter_weights(model) & set(module.parameters()):
+        return name
+    base = getattr(owner, "get_base_model", lambda: owner)()
+    keys = {each: key for key, each in base.named_modules()}
+    if (key := keys.get(module)) is None:  # it is no part of what PEFT saves
+        return name
+    # On loading, PEFT takes every module that has this name somewhere in its own.
+    if any(f".{key}." in f".{other}."[1:] for other in keys.values()):
+        raise ValueError(
+            f"PEFT could not save a patch of the module {key!r}, for other modules "
+            "have that name too. Call merge_and_unload() first."
         )
-        if old.shape != new.shape or np.abs(old - new).max() > 1e-4 * np.abs(old).max():
-            raise ValueError(
-                "The model has a forward that was set on the instance, which a copy "
-                "cannot use, and which does more than its class's. Put that code in a "
-                "subclass or in a wrapping nn.Module."
-            )
+    wrapper = import_module("peft.utils").ModulesToSaveWrapper
+    active = getattr(owner, "active_adapters", list(owner.peft_config))
+    adapter = (active() if callable(active) else active)[0]
+    parent, _, child = key.rpartition(".")
+    setattr(base.get_submodule(parent), child, wrapper(module, adapter).eval())
+    config = owner.peft_config[adapter]
+    config.modules_to_save = [*(config.modules_to_save or ()), key]
+    return f"{name}.modules_to_save.{adapter}"
 
 
-def _grow(model: nn.Module, last: LastLayer, classes: HostArray) -> None:
+def grow(model: nn.Module, last: LastLayer, classes: HostArray) -> None:
     """Give the copy's layer, and its config if it has one, an output for each class."""
     n_classes = len(classes)
     if classes.tolist() != list(range(n_classes)) or last.link == "sigmoid":
@@ -50,8 +75,8 @@ def _grow(model: nn.Module, last: LastLayer, classes: HostArray) -> None:
             "go on counting from its last output, and the model must not end in a "
             "sigmoid."
         )
-    layer = model.get_submodule(last.name)
-    n_old, layer.out_features = layer.out_features, n_classes  # type: ignore[assignment]
+    layer = last.layer
+    n_old, layer.out_features = layer.out_features, n_classes
     for name, old in list(layer.named_parameters()):
         grown = old.new_zeros(n_classes, *old.shape[1:])
         setattr(layer, name, nn.Parameter(grown, old.requires_grad))

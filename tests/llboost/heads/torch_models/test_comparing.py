@@ -46,14 +46,11 @@ def test_every_form_of_data(data):
     assert all(model.training for model in models)
 
 
-def test_a_loader_may_shuffle_unless_positions_matter():
-    loader, models = DataLoader(TensorDataset(X, Y), 7, shuffle=True), pair(3)
-    assert (
-        repr(compare_models(*models, loader))[-90:]
-        == repr(compare_models(*models, X, Y))[-90:]
-    )
-    with pytest.raises(ValueError, match="shuffle=False"):
-        compare_models(*models, loader, by=Y)
+def test_a_training_loader_is_read_whole_and_in_order():
+    loader = DataLoader(TensorDataset(X, Y), 7, shuffle=True, drop_last=True)
+    reports = [compare_models(*pair(3), *data, by=Y) for data in ([loader], (X, Y))]
+    assert_array_equal(reports[0].changed, reports[1].changed)
+    assert_array_equal(reports[0].segments[1].changed, reports[1].segments[1].changed)
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")

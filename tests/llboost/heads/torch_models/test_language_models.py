@@ -1,5 +1,7 @@
 """A token learns the label that the model's own loss gives it."""
 
+import copy
+
 import peft
 import pytest
 import torch
@@ -8,6 +10,7 @@ from numpy.testing import assert_array_equal
 from torch import nn
 from torch.utils.data import TensorDataset
 
+from skboost._llboost.heads.torch import training
 from skboost._llboost.heads.torch.batches import as_loader
 from skboost.nn import boost_model, extract_features
 
@@ -80,11 +83,44 @@ def test_a_patch_lowers_the_models_own_loss(build, targets):
     torch.testing.assert_close(*kept, atol=1e-4, rtol=0)
 
 
+@pytest.mark.filterwarnings("ignore:Could not find a config", "ignore:Position ids")
+def test_a_prompt_tuned_model_is_patched_and_saves_the_patch(tmp_path):
+    torch.manual_seed(0)
+    base = gpt2().eval()
+    config = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)
+    model = peft.get_peft_model(copy.deepcopy(base), config).eval()
+    new = {"input_ids": COUNTING, "attention_mask": torch.ones_like(COUNTING)}
+    old = {key: value[:1].flip(1) for key, value in new.items()}
+    _, labels = extract_features(model, (new, COUNTING))
+    assert_array_equal(labels, COUNTING[:, 1:].flatten())
+
+    boost_model(model, (old, None), (new, COUNTING))[0].save_pretrained(tmp_path)
+    served = peft.PeftModel.from_pretrained(base, tmp_path)
+    assert served(**new, labels=COUNTING).loss < model(**new, labels=COUNTING).loss
+    right = served(**new).logits.argmax(dim=2)[:, 2:-1] == COUNTING[:, 1:]
+    assert right.float().mean() > 0.8
+    kept = (m(**old).logits for m in (model, served))
+    torch.testing.assert_close(*kept, atol=1e-4, rtol=0)
+
+
+def test_tied_embeddings_stay_tied_through_a_save_and_reload(tmp_path, monkeypatch):
+    monkeypatch.setattr(training, "MOST_CHECKS", 2)
+    torch.manual_seed(0)
+    config = transformers.GPT2Config(**SIZES | {"tie_word_embeddings": True})
+    model, old = transformers.GPT2LMHeadModel(config).eval(), torch.tensor([[1, 0]])
+    new = torch.cat([torch.randint(2, 9, (30, 2)), COUNTING], dim=1)
+    boost_model(model, (old, None), (new, new))[0].save_pretrained(tmp_path)
+    served = type(model).from_pretrained(tmp_path)
+    assert served.lm_head.weight is served.transformer.wte.weight
+    assert served(new, labels=new).loss < 0.95 * model(new, labels=new).loss
+    assert torch.equal(*(m(old).logits.argmax(dim=2) for m in (model, served)))
+
+
 def test_what_the_model_cannot_tell_is_said():
     with pytest.raises(ValueError, match="labels or decoder_input_ids"):
         extract_features(bart(), ({"input_ids": COUNTING}, None))
     plain = nn.Sequential(nn.Embedding(9, 4), nn.Linear(4, 9))
-    with pytest.warns(UserWarning, match="repeat its input"):
+    with pytest.raises(ValueError, match="repeat its input"):
         extract_features(plain, (COUNTING, COUNTING))
 
 

@@ -190,14 +190,22 @@ def test_what_cannot_be_boosted_gets_the_way_out(build, message):
 
 
 @pytest.mark.filterwarnings("ignore:Could not find a config")
-def test_an_adapter_holds_the_boost_only_with_modules_to_save(tmp_path):
-    with pytest.warns(UserWarning, match="layer '2'.*modules_to_save"):
-        boost_model(lora(target_modules=["0"]), OLD, NEW)
-    boosted, _ = boost_model(
-        lora(target_modules=["0"], modules_to_save=["2"]), OLD, NEW
-    )
+@pytest.mark.parametrize("saved", [None, ["2"]])
+def test_a_saved_adapter_holds_the_patch(saved, tmp_path):
+    model = lora(target_modules=["0"], modules_to_save=saved)
+    boosted, _ = boost_model(model, OLD, NEW)
+    assert model.active_peft_config.modules_to_save == saved
+    assert boosted.active_peft_config.modules_to_save == ["2"]
     boosted.save_pretrained(tmp_path)
     check(mlp(), peft.PeftModel.from_pretrained(mlp(), tmp_path))
+    check(mlp(), boosted.merge_and_unload())
+
+
+def test_a_name_that_peft_would_load_into_another_module_is_refused():
+    nested = nn.Sequential(mlp(64), nn.Tanh(), nn.Linear(64, 3))
+    model = peft.get_peft_model(nested, peft.LoraConfig(target_modules=["0.0"]))
+    with pytest.raises(ValueError, match=r"module '2'.*merge_and_unload"):
+        boost_model(model, OLD, NEW)
 
 
 def test_one_label_a_token():
@@ -215,6 +223,19 @@ def test_one_label_a_token():
         accuracy(after[3:][known[3:]], labels[3:][known[3:]])
     )
     assert booster.best_score_ > 0.8
+
+
+@pytest.mark.parametrize("n_padded", [0, 2])
+def test_a_prompt_tuned_taggers_virtual_tokens_have_no_label(n_padded):
+    base = bert(transformers.BertForTokenClassification, num_labels=3)
+    config = peft.PromptTuningConfig(task_type="TOKEN_CLS", num_virtual_tokens=2)
+    model, inputs = peft.get_peft_model(base, config).eval(), texts(slice(9))
+    labels = nn.functional.pad(IDS[:9] % 3, (n_padded, 0), value=-100)
+    features, y = extract_features(model, (inputs, labels))
+    real = MASK[:9] == 1
+    assert y.tolist() == (IDS[:9] % 3)[real].tolist()
+    scores = base.classifier(torch.tensor(features))
+    torch.testing.assert_close(scores, model(**inputs).logits[:, 2:][real])
 
 
 def test_a_decoder_classifies_by_its_last_real_token():
@@ -261,9 +282,20 @@ def test_must_fix_and_max_drift_hold_on_the_torch_model():
     with pytest.raises(ConflictError) as caught:
         boost_model(model, OLD, (X[7:8], other), must_fix=True)
     assert caught.value.protected_rows.tolist() == [7]
-    shuffled = DataLoader(TensorDataset(X[100:], Y[100:]), 50, shuffle=True)
-    with pytest.raises(ValueError, match="shuffle=False"):
-        boost_model(model, OLD, shuffled, must_fix=mask)
+
+
+@pytest.mark.filterwarnings("ignore:The fixes take a step")
+def test_a_saturated_unit_does_not_make_a_fix_too_large_for_float32():
+    torch.manual_seed(2)
+    sizes = SIZES | {"vocab_size": 50, "hidden_size": 32, "intermediate_size": 32}
+    config = transformers.BertConfig(**sizes, initializer_range=0.5, num_labels=3)
+    model = transformers.BertForSequenceClassification(config).eval()
+    old, new = torch.randint(1, 50, (43, 8)).split([3, 40])[::-1]
+    y = (model(new).logits.argmax(dim=1) + 1) % 3
+    boosted, booster = boost_model(model, (old, None), (new, y), must_fix=True)
+    assert torch.equal(boosted(new).logits.argmax(dim=1), y)
+    assert torch.equal(*(m(old).logits.argmax(dim=1) for m in (model, boosted)))
+    assert booster.gamma_ < 10
 
 
 def in_int8(model):

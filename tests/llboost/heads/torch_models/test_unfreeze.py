@@ -88,10 +88,10 @@ def test_only_the_named_modules_of_a_copy_change_and_no_label_does():
 
 class Stream(IterableDataset):
     def __init__(self, *columns):
-        self.columns = columns
+        self.samples = zip(*columns, strict=True)
 
     def __iter__(self):
-        return zip(*self.columns, strict=True)
+        return self.samples  # which can be read only once
 
 
 def test_one_seed_fixes_the_result_for_every_form_of_data(monkeypatch):
@@ -141,10 +141,57 @@ def test_fixes_that_no_last_layer_allows():
     with pytest.raises(ConflictError):
         boost_model(model, (OLD[:20], None), fixes, must_fix=True)
     patched, _ = boost_model(
-        model, (OLD[:20], None), fixes, must_fix=True, unfreeze="0"
+        model,
+        (OLD[:20], None),
+        fixes,
+        booster=LLBoostClassifier(gamma=100.0),
+        must_fix=True,
+        unfreeze="0",
     )
     assert torch.equal(labels(patched, twins), fixes[1])
     assert torch.equal(labels(patched, OLD[:20]), labels(model, OLD[:20]))
+
+
+def test_fixes_that_ruin_other_rows_are_refused_unless_accepted():
+    model, protected = network(), (OLD[:60], None)
+
+    def fix(X, **settings):
+        fixes = X, (labels(model, X) + 1) % 3
+        booster = LLBoostClassifier(**settings)
+        patched, booster = boost_model(
+            model, protected, fixes, booster=booster, must_fix=True, unfreeze="0"
+        )
+        assert torch.equal(labels(patched, X), fixes[1])
+        changed = labels(patched, OLD[100:]) != labels(model, OLD[100:])
+        return changed.float().mean(), booster
+
+    with pytest.raises(ConflictError, match=r"likely to ruin.*numeric gamma"):
+        fix(OLD[60:64])
+    changed, booster = fix(OLD[60:64], gamma=50.0)
+    assert changed > 0.15
+    assert booster.unfrozen_ == ("0",)
+
+
+def test_gamma_bounds_the_last_layers_step():
+    model = network()
+    patched, booster = boost_model(
+        model, *DATA, booster=LLBoostClassifier(gamma=1.0), unfreeze="0"
+    )
+    steps = (
+        a - b
+        for a, b in zip(patched[4].parameters(), model[4].parameters(), strict=True)
+    )
+    assert 0.9 < nn.utils.parameters_to_vector(steps).norm() <= 1 + 1e-6
+    assert (booster.unfrozen_, booster.n_flips_) == (("0",), 0)
+
+
+def test_training_under_autocast():
+    model = network()
+    with torch.autocast("cpu", torch.bfloat16):
+        patched, booster = boost_model(model, *DATA, unfreeze="0")
+        assert torch.equal(labels(patched, OLD[:200]), labels(model, OLD[:200]))
+        assert accuracy(patched) > 0.7
+    assert (booster.unfrozen_, booster.n_flips_) == (("0",), 0)
 
 
 def test_a_fix_that_contradicts_a_protected_sample_is_named(monkeypatch):
@@ -281,12 +328,20 @@ def test_a_skorch_net_comes_back_as_one():
 
 
 @pytest.mark.filterwarnings("ignore:Could not find a config")
-def test_a_peft_model_trains_and_saves_its_adapters(tmp_path):
-    config = peft.LoraConfig(r=4, target_modules=["0"], modules_to_save=["4"])
-    model = peft.get_peft_model(network(), config).eval().requires_grad_(False)
-    patched, _ = boost_model(model, *DATA, unfreeze="base_model")
+@pytest.mark.parametrize(
+    ("adapted", "unfreeze"), [("0", "base_model"), ("2", "base_model.model.0")]
+)
+def test_a_peft_model_saves_all_that_was_trained(adapted, unfreeze, tmp_path):
+    def base():
+        first, _, tanh, _, last = network()
+        return nn.Sequential(first, tanh, nn.Linear(16, 16), last)
+
+    config = peft.LoraConfig(r=4, target_modules=[adapted])
+    model = peft.get_peft_model(base(), config).eval().requires_grad_(False)
+    patched, booster = boost_model(model, *DATA, unfreeze=unfreeze)
+    assert booster.unfrozen_ == (unfreeze,)
     patched.save_pretrained(tmp_path)
-    served = peft.PeftModel.from_pretrained(network(), tmp_path).eval()
+    served = peft.PeftModel.from_pretrained(base(), tmp_path).eval()
     torch.testing.assert_close(served(NEW), patched(NEW))
     assert accuracy(served) > accuracy(model) + 0.2
     assert torch.equal(labels(served, OLD[:200]), labels(model, OLD[:200]))
@@ -309,7 +364,7 @@ LIMITED = LLBoostClassifier(max_change_rate=0.01)
             r"\(max_drift=",
         ),
         ({"booster": LLBoostClassifier(trees=True)}, "nor do added trees"),
-        ({"booster": LLBoostClassifier(gamma=1.0)}, "last layer alone"),
+        ({"booster": LLBoostClassifier(rank=2)}, "last layer alone"),
         ({"booster": LLBoostClassifier(new_classes="add")}, "Add them first"),
         ({"val_data": (NEW, Y + 1)}, "unknown to the head"),
         ({"val_data": DataLoader([(NEW, Y)], None)}, "single samples"),
