@@ -95,7 +95,7 @@ def compare_models(
     if _are_torch_modules(before, after, X):
         from skboost._llboost.heads.torch.comparing import run_both
 
-        before, after, y, samples = run_both(before, after, X, y, by is not None)
+        before, after, y, samples = run_both(before, after, X, y)
         X = np.arange(len(samples[0]))
     pair = _Predictions.of(before, after, X, y)
     if pair.truth is None and scoring is not None:

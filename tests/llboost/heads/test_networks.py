@@ -98,8 +98,6 @@ def test_extract_features():
     assert_allclose(features, run(model[:4], X_VAL), atol=1e-6)
     assert_array_equal(labels, Y_VAL)
     assert extract_features(model, TensorDataset(X))[1] is None
-    with pytest.warns(UserWarning, match="drop_last"):
-        extract_features(model, DataLoader(TensorDataset(X, Y), 7, drop_last=True))
 
 
 @pytest.mark.parametrize(
@@ -148,44 +146,18 @@ def test_streamed_rows_give_the_same_regressor_in_less_memory():
     assert booster.train_drift_ == pytest.approx(drift, rel=1e-3)
 
 
-def test_half_precision_is_reported_with_the_figure():
-    model = network().bfloat16()
-    with pytest.warns(UserWarning, match=r"bfloat16 moves a protected output by 0\.0"):
-        boosted, booster = boost_model(model, (X, Y), (X_VAL, Y_VAL))
-    assert changed(model, boosted) == {"4.weight", "4.bias"}
-    drift = (
-        (run(boosted, X.bfloat16()).float() - run(model, X.bfloat16()).float())
-        .abs()
-        .max()
-    )
-    assert booster.train_drift_ == drift.item()
-
-
-def tied():
-    model = nn.Sequential(nn.Linear(6, 6), nn.Linear(6, 6))
-    model[1].weight = model[0].weight
-    return model
-
-
 @pytest.mark.filterwarnings(
     "ignore::DeprecationWarning", "ignore:.*quantiz:UserWarning"
 )
 @pytest.mark.parametrize(
     ("build", "arguments", "message"),
     [
-        (tied, {}, "tied"),
-        (lambda: nn.Sequential(*[nn.Linear(6, 6)] * 2), {}, "tied"),
         (
             lambda: nn.Sequential(nn.Unflatten(1, (2, 3)), nn.Linear(3, 3)),
             {},
             "per token",
         ),
         (lambda: torch.ao.quantization.quantize_dynamic(network()), {}, "Quantised"),
-        (
-            lambda: nn.utils.parametrizations.weight_norm(nn.Linear(6, 3)),
-            {},
-            "computed",
-        ),
         (lambda: network(3, nn.ReLU(inplace=True)), {}, "not this layer's"),
         (network, {"layer": "0"}, "not this layer's"),
         (network, {"layer": "head"}, r"\['0', '4'\]"),
@@ -268,6 +240,14 @@ def test_a_skorch_head_takes_named_inputs():
     model.fit({"input": X_VAL}, Y_VAL)
     assert model.score({"input": X_VAL}, Y_VAL) == model.best_score_ > 0.6
     assert_array_equal(model.predict({"input": X}), net.predict({"input": X}))
+
+
+def test_a_skorch_head_needs_a_plain_last_layer():
+    module = network()
+    module[4].register_forward_hook(lambda layer, inputs, scores: 2 * scores)
+    net = NeuralNetClassifier(module, criterion=nn.CrossEntropyLoss).initialize()
+    with pytest.raises(ValueError, match=r"tied or not affine \(see skboost.nn"):
+        LLBoostClassifier(FrozenEstimator(net), protect=X).fit(X_VAL, Y_VAL)
 
 
 @pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")

@@ -69,7 +69,12 @@ class OpenedSkorch(Opened):
         self.estimator = net = copy_net(estimator)
         if net.get_params_for("iterator_valid").get("shuffle"):
             net.iterator_valid__shuffle = False
-        self._last = find_last_layer(net.module_, lambda: self._run(X, first_only=True))
+        run = partial(self._run, X, first_only=True)
+        self._last = find_last_layer(net.module_, run).probed(run)
+        if not self._last.is_plain:
+            raise refusal(
+                estimator, "its last layer is tied or not affine (see skboost.nn)"
+            )
         if self._last.layout != "samples":
             raise refusal(estimator, "its last layer runs per token (see skboost.nn)")
         kind = "classes" if is_classifier(net) else "values"
