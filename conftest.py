@@ -1,11 +1,35 @@
 import os
+import re
 import sys
+from importlib.util import find_spec
 
 import pytest
 
 # scikit-learn's array API check needs this, and SciPy reads it on import.
 os.environ["SCIPY_ARRAY_API"] = "1"
 os.environ["MPLBACKEND"] = "agg"
+HAS_TORCH = find_spec("torch") is not None
+
+
+def pytest_ignore_collect(collection_path):
+    """Leave out the files that import torch, where `make test-newest` has none."""
+    if HAS_TORCH or collection_path.suffix not in (".py", ".md"):
+        return None
+    text = collection_path.read_text(encoding="utf-8")
+    imports = r"^(>>> )?(import|from) (torch|skorch|skboost\.nn|nets)\b|>>> .*StarEns"
+    parts = {"star", "_star", "torch", "_torch", "released", "nn.py"}
+    needs = re.search(imports, text, re.M) or parts & set(collection_path.parts[-3:])
+    return True if needs else None
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    try:
+        return (yield)
+    except ImportError as error:
+        if not HAS_TORCH and "torch" in str(error):
+            pytest.skip("This needs torch.")
+        raise
 
 
 @pytest.fixture(autouse=True)

@@ -24,17 +24,23 @@ def moved_rows(old: ArrayLike, new: ArrayLike) -> NDArray[np.bool_]:
     old, new = old.astype(np.float64), new.astype(np.float64)
     finite = np.nan_to_num(old, posinf=0, neginf=0)
     deviations = np.abs(finite - np.median(finite, axis=0))
-    spreads = 10 * np.maximum(deviations, np.median(deviations, axis=0))
     sizes = np.abs(finite)
-    medians = [
-        np.quantile(size[size > 0], 0.5, method="lower") if size.any() else 0.0
-        for size in sizes.T
-    ]
-    terms = np.minimum(np.maximum(sizes, np.divide(medians, 3)), spreads)
+    terms = np.minimum(
+        np.maximum(sizes, _typical(sizes) / 3),
+        10 * np.maximum(deviations, _typical(deviations)),
+    )
     tolerance = np.maximum(rounding * terms, 2 * step * sizes)
     with np.errstate(invalid="ignore"):  # of two infinite predictions
         same = (np.abs(new - old) <= tolerance) | (new == old)
     return np.asarray(~(same | (np.isnan(old) & np.isnan(new))).all(axis=1))
+
+
+def _typical(sizes: NDArray[np.float64]) -> NDArray[np.float64]:
+    """Return each column's median among its sizes above 0, which huge ones leave."""
+    positive = (column[column > 0] for column in sizes.T)
+    return np.array(
+        [np.quantile(p, 0.5, method="lower") if len(p) else 0 for p in positive]
+    )
 
 
 def rate_bound(n_changed: int, n_rows: int) -> float:

@@ -5,6 +5,7 @@ from dataclasses import FrozenInstanceError
 from types import SimpleNamespace
 from xml.etree import ElementTree
 
+import array_api_strict
 import numpy as np
 import pandas as pd
 import polars as pl
@@ -252,3 +253,19 @@ def test_any_scorer_scores_the_whole_and_its_segments(scoring, monkeypatch):
 def test_bad_segments_and_scorers_are_refused(settings, message):
     with pytest.raises(ValueError, match=message):
         compare_models(BEFORE, AFTER, X[:, :2], **settings)
+
+
+@pytest.mark.parametrize("scoring", [None, "neg_mean_absolute_error", "accuracy"])
+def test_few_rows_that_show_no_change_do_not_prove_that_there_is_none(scoring):
+    y = np.arange(20) % 2 if scoring == "accuracy" else np.linspace(0, 1, 20)
+    report = compare_models(column(0), column(1), np.c_[y, y], y, scoring=scoring)
+    low, high = report.score_interval
+    assert -0.5 < low < -0.03 < 0.03 < high < 0.5
+
+
+def test_targets_may_be_on_a_device():
+    rows = np.array([[0, 1], [1, 1], [1, 0], [0, 1]])
+    y = array_api_strict.asarray(
+        [1, 1, 0, 0], device=array_api_strict.Device("device1")
+    )
+    assert compare_models(column(0), column(1), rows, y).fixed.tolist() == [0, 2]

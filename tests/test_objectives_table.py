@@ -2,7 +2,6 @@
 
 import re
 import warnings
-from contextlib import nullcontext
 from pathlib import Path
 
 import numpy as np
@@ -134,7 +133,7 @@ def best_constant(claim, n_outputs):
 
 
 def test_every_row_is_run():
-    assert len({claim for claim, _, _ in listed()}) == 10
+    assert len({claim for claim, _, _ in listed()}) == 12
     words = "error|loss|deviance|cross-entropy|refused"
     assert all(re.search(words, claim) for claim, _, _ in listed())
 
@@ -145,8 +144,11 @@ def test_a_regressor_moves_to_the_minimum_of_its_loss(claim, library, name):
     n_outputs = model.predict(X[:1]).size
     y = SKEWED if n_outputs == 1 else np.c_[SKEWED, SKEWED]
     shown = "custom" if name == "your own function" else name
-    with pytest.warns(match=shown) if "warning" in claim else nullcontext():
-        patched = patch(model, FAR, y)
+    settings = {"scoring": "r2"} if "scoring" in claim else {}
+    if settings:
+        with pytest.raises(ValueError, match=f"'{shown}'.*must_fix.*scoring"):
+            patch(model, FAR, y)
+    patched = patch(model, FAR, y, **settings)
     assert_array_equal(patched.predict(X), model.predict(X))
     low, high = best_constant(claim, n_outputs)
     predicted = patched.predict(FAR[:1])[0]

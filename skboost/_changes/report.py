@@ -21,7 +21,8 @@ class ChangeReport:
     changed : ndarray of int
         The positions of the rows whose prediction changed. For a regressor that is by
         more than rounding: 1e-9 of the row's own prediction, or 1e-5 in float32. Near
-        0, a third of the predictions' median size stands in for the row's own.
+        0, a third of the predictions' median size stands in for the row's own. A large
+        constant in all predictions counts for only two steps of the type.
     max_drift : float
         The largest change of a prediction, or of a classifier's score, or else of its
         probability. NaN if the two classifiers share neither.

@@ -76,6 +76,8 @@ class BaseLLBoost(DefaultsOnLoadMixin, MetaEstimatorMixin, BaseEstimator):
     """Base class of the LLBoost estimators, which differ in their ``_task``."""
 
     _task: ClassVar[Task]
+    # Set by boost_model, which counts the changes of the real network itself.
+    _is_limited_later = False
     # So that a Pipeline can transform and pass on the new rows unasked.
     __metadata_request__fit: ClassVar = dict.fromkeys(
         ("X_val", "y_val", "sample_weight_val", "groups", "must_fix"), True
@@ -299,7 +301,8 @@ class BaseLLBoost(DefaultsOnLoadMixin, MetaEstimatorMixin, BaseEstimator):
     ) -> tuple[Settings, np.random.RandomState]:
         rng = check_random_state(self.random_state)
         seed, gpu = rng.randint(2**31 - 1), gpu_holding(*inputs, self.protect)
-        return method.settings(self.get_params(deep=False), seed, gpu), rng
+        settings = method.settings(self.get_params(deep=False), seed, gpu)
+        return replace(settings, is_limited_later=self._is_limited_later), rng
 
     def _fit_frozen(
         self, new: Sample, method: Method, settings: Settings

@@ -36,7 +36,7 @@ class LLBoostRegressor(HostScoreMixin, RegressorMixin, BaseLLBoost):
     protect : {array-like, sparse matrix, FeatureSubspace}, default=None
         The rows to protect, as the frozen model takes them, or their summary. They
         need no targets. ``fit`` then takes the new rows, and keeps a copy of them for
-        ``partial_fit``.
+        ``partial_fit``. The pickle of a fitted estimator holds rows only after that.
     max_drift : float, default=None
         Let each protected prediction move by at most this much, in the units of y.
         This works for any number of protected rows.
@@ -224,7 +224,7 @@ class LLBoostClassifier(HostScoreMixin, ClassifierMixin, BaseLLBoost):
     protect : {array-like, sparse matrix, FeatureSubspace}, default=None
         The rows to protect, as the frozen model takes them, or their summary. They
         need no labels. ``fit`` then takes the new rows, and keeps a copy of them for
-        ``partial_fit``.
+        ``partial_fit``. The pickle of a fitted estimator holds rows only after that.
     preserve : {"auto", "outputs", "labels"}, default="auto"
         What the protected rows keep: their scores, or only their predicted labels.
         "auto" keeps scores where that leaves room to learn: if the distinct protected

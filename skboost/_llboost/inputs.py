@@ -49,8 +49,7 @@ class Inputs:
         if wrappers.is_frozen(self.model):
             columns.check_named_alike(self.model, given, new.X, "holdout")
         rows = self.rows(given, "holdout")
-        seen = (each.X for each in (old, new) if isinstance(each, Sample))
-        unseen = unseen_rows(rows, *seen)
+        unseen = unseen_rows(rows, old.X if isinstance(old, Sample) else None, new.X)
         if (limit := self.booster.max_change_rate) is not None:
             most_changes(int(unseen.sum()), limit)
         return rows, unseen

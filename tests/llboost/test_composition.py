@@ -84,7 +84,7 @@ def test_misleading_setups_are_named():
         )
     with pytest.raises(NotFittedError):
         LLBoostRegressor(FrozenEstimator(Ridge()), protect=data.X).fit(data.X, data.y)
-    with pytest.warns(UserWarning, match="FrozenEstimator"):
+    with pytest.raises(ValueError, match=r"already fitted.*FrozenEstimator"):
         LLBoostRegressor(head).fit(data.X, data.y, **val)
     with pytest.raises(ValueError, match="takes no sample_weight"):
         LLBoostRegressor(PLSRegression()).fit(data.X, data.y, np.ones(20))

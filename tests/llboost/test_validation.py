@@ -6,7 +6,6 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 import pytest
-import torch
 from numpy.testing import assert_allclose, assert_array_equal
 from problems import KINDS, SOLVERS, boost, booster_for, fit_head, make_data, outputs
 from scipy import sparse
@@ -36,7 +35,7 @@ CONTAINERS = {
     "float32": np.float32,
     "fortran": np.asfortranarray,
     "read-only": read_only,
-    "tensor": lambda X: torch.tensor(X, requires_grad=True),
+    "tensor": lambda X: pytest.importorskip("torch").tensor(X, requires_grad=True),
 }
 
 
@@ -74,7 +73,7 @@ def test_sparse_and_dense_rows_mix(sparse_side, rank):
         lambda y: pd.Series(np.array(["no", "yes"])[y], dtype="string"),
         lambda y: (y == 1).tolist(),
         lambda y: 2.0 * y - 1,
-        torch.tensor,
+        lambda y: pytest.importorskip("torch").tensor(y),
     ],
 )
 def test_labels_of_any_type(convert, solver):
@@ -135,7 +134,6 @@ def test_weights_are_repeats_in_any_order(kind, solver, rank, one_hot):
     "case", ["lacks a class", "one class", "one row", "contradicts"]
 )
 @pytest.mark.parametrize("scoring", [None, "neg_log_loss"])
-@pytest.mark.filterwarnings("ignore:The head is wrong on every new row")
 def test_awkward_validation_sets_give_a_valid_model(case, gamma, solver, scoring):
     data = make_data("multiclass")
     head = fit_head(data)

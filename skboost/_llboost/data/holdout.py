@@ -24,22 +24,29 @@ def in_blocks(X: Any) -> Iterator[Any]:
         yield fetch_rows(X, rows)
 
 
-def unseen_rows(holdout: Any, *seen: Any) -> HostArray:
-    """Mark the rows of a holdout that count: all but copies of the ``seen`` rows.
+def unseen_rows(holdout: Any, protected: Any, new: Any) -> HostArray:
+    """Mark the rows of a holdout that count: all but copies of the other two.
 
     A protected row never changes, so counting it would understate the change rate. But
     in a table of few distinct values a fresh row is often a copy by chance: as often as
     one of the seen rows has a copy among the others (Good, 1953). So many copies stay.
+
+    A new row is likelier to change than others, so only its first copy can be left out.
+    ``protected`` is None where there is only a summary.
     """
     own = _keys(holdout)
     unseen = np.ones(len(own), dtype=bool)
-    for rows in seen:
+    first = np.isin(np.arange(len(own)), np.unique(own, return_index=True)[1])
+    for rows, may_go in (protected, unseen), (new, first):
+        if rows is None:
+            continue
         keys, counts = np.unique(_keys(rows), return_counts=True)
         copies = np.flatnonzero(np.isin(own, keys) & unseen)
         by_chance, n_rows = counts[counts > 1].sum() / counts.sum(), unseen.sum()
         if stats.binom.sf(len(copies) - 1, n_rows, by_chance) < SIGNIFICANCE:
             n_kept = int((n_rows - len(copies)) * by_chance / (1 - by_chance))
-            unseen[np.random.default_rng(0).permutation(copies)[n_kept:]] = False
+            gone = np.random.default_rng(0).permutation(copies)[n_kept:]
+            unseen[gone[may_go[gone]]] = False
     if not unseen.any():
         raise ValueError(
             f"All {len(own):,} rows of holdout are protected or new rows, so it says "

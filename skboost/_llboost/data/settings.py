@@ -33,6 +33,8 @@ class Settings:
     length_scale: float | str = "auto"
     max_trees: int = 300
     max_change_rate: float | None = None
+    #: Whether the caller holds the patch to a change rate, once it is found.
+    is_limited_later: bool = False
 
     @classmethod
     def of(

@@ -1,7 +1,6 @@
 """From a model and rows in their roles to the attributes of a fitted estimator."""
 
 import math
-from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -50,10 +49,12 @@ def fit_attributes(
     with kind.backend(head, settings) as backend:
         solver = kind(Job.of(head, settings, backend))
         unseen = None if holdout is None else Holdout(solver.job, *holdout)
-        (solver, patch), rates = _solve(solver), WITHOUT_HOLDOUT
+        (solver, patch), rates = (
+            _solve(solver, may_be_picked=picked and grown is None),
+            WITHOUT_HOLDOUT,
+        )
         if unseen is not None:
             patch, rates = hold_back(solver, patch, unseen)
-        check_harm(solver.job, patch, adds_classes=grown is not None)
         if patch.status not in ("boosted", "zero_gamma"):
             hint = " If rows of a new class are protected, take them out."
             cause = messages.why_kept(solver, patch)
@@ -63,20 +64,23 @@ def fit_attributes(
     return attributes
 
 
-def _solve(solver: Solver) -> tuple[Solver, Patch]:
+def _solve(solver: Solver, *, may_be_picked: bool) -> tuple[Solver, Patch]:
     """Find a patch; if fixes fail on rescaled columns, try the columns as they are.
 
     Rescaling makes a nearly constant column, such as a saturated unit of a network,
     look as cheap as any other. Its weight can then be too large for float32.
     """
+
+    def with_patch(solver: Solver) -> tuple[Solver, Patch]:
+        check_harm(solver.job, patch := find_patch(solver), may_be_picked=may_be_picked)
+        return solver, patch
+
     try:
-        return solver, find_patch(solver)
+        return with_patch(solver)
     except ConflictError:
-        if solver.guarantee.units is not None:
-            with suppress(ConflictError):
-                solver = ConvexSolver(solver.job, rescale=False)
-                return solver, find_patch(solver)
-        raise
+        if solver.guarantee.units is None:
+            raise
+    return with_patch(ConvexSolver(solver.job, rescale=False))
 
 
 def _attributes(solver: Solver, patch: Patch) -> dict[str, Any]:

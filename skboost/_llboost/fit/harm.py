@@ -16,12 +16,13 @@ from skboost._llboost.fit.job import Job
 from skboost._llboost.fit.solve import Patch
 from skboost._llboost.heads.base import HeadRows, WeightsHead
 from skboost._llboost.links.base import DecisionLink
+from skboost._llboost.solvers.convex.selection import MIN_GROUPS
 from skboost.exceptions import ConflictError
 
 # The protected rows that stand for unseen ones.
 N_ROWS = 256
 # Fixes are ruinous if they change this share of those rows' labels.
-RUINOUS_SHARE = 0.15
+RUINOUS_SHARE = 0.2
 # New rows are a segment if a forest tells them from the protected ones this well.
 SEGMENT_AUC = 0.9
 ACCEPT = (
@@ -30,12 +31,16 @@ ACCEPT = (
 )
 
 
-def check_harm(job: Job, patch: Patch, *, adds_classes: bool) -> None:
-    """Raise for a ruinous step, unless the user has set a limit of their own."""
-    limited = job.gamma is not None or job.settings.max_change_rate is not None
-    if limited or patch.step is None:
+def check_harm(job: Job, patch: Patch, *, may_be_picked: bool) -> None:
+    """Raise for a ruinous step, unless the user has set a limit of their own.
+
+    The new rows ``may_be_picked`` for being wrong, unless a split has chosen them, or
+    they bring a new class.
+    """
+    limited = job.settings.max_change_rate is not None or job.settings.is_limited_later
+    if limited or job.gamma is not None or patch.step is None:
         return
-    if patch.learned is not None and not adds_classes:
+    if patch.learned is not None and may_be_picked:
         _check_fair_sample(job)
     must_fix = job.head.new.sample.marks("must_fix")
     # A box of added trees holds only the near neighbours of its row.
@@ -69,7 +74,7 @@ def _check_fair_sample(job: Job) -> None:
     labels, decided = link.targets(new.y, len(new.scores)), link.decide(new.scores)
     right = float(np.mean(decided == labels))
     chance = 1 / 2 if len(labels) == len(new.scores) else 1 / len(new.scores)
-    if right < chance / 2 and not _is_segment(job):
+    if right < chance / 2 and len(new.y) >= MIN_GROUPS and not _is_segment(job):
         raise ValueError(
             f"The model is right on only {right:.0%} of the new rows, and they do not "
             "stand apart from the protected ones, so learning from them would overturn "

@@ -21,7 +21,7 @@ def verify(solver: Solver, model: Any, step: Step | None) -> Findings:
     findings = head.protected.compare(
         head, model, step, job.link, solver.promises, job.backend
     )
-    if step is not None:
+    if step is not None and not findings.broken:
         _check_scores(job, model, step)
         X = head.protected.sample.X
         if (after := head.other_reading(model, X)) is not None:

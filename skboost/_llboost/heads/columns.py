@@ -63,7 +63,11 @@ def check_same_scale(old: HeadRows, new: HeadRows, name: str) -> None:
     most = MAX_ROWS if getattr(old, "has_rows", True) else len(old.sample)
     old_size, new_size = _size(old, most), _size(new, MAX_ROWS)
     near_one = 1 / 100 < new_size < SCALE_FACTOR
-    if near_one and not 1 / SCALE_FACTOR < old_size / new_size < SCALE_FACTOR:
+    if (
+        near_one
+        and old_size
+        and not 1 / SCALE_FACTOR < old_size / new_size < SCALE_FACTOR
+    ):
         raise ValueError(
             f"{name} is on another scale than X: its entries are about {old_size:.2g} "
             f"in size, and those of X {new_size:.2g}. If it has missed a transformer, "

@@ -167,6 +167,9 @@ def _column_by_column(step: Any, origins: list[Origin]) -> list[Origin]:
     step = copy.deepcopy(step).set_output(transform="default")
     for part in step, getattr(step, "indicator_", None):  # so that they take arrays
         getattr(part, "__dict__", {}).pop("feature_names_in_", None)
+    if isinstance(step, preprocessing.OneHotEncoder):  # these two only make it warn now
+        step.drop = None
+        step.handle_unknown = step.handle_unknown.replace("warn", "infrequent_if_exist")
     imputes = isinstance(step, impute.SimpleImputer)
     known = [tuple(each.tolist()) for each in getattr(step, "categories_", ())]
     encodes, made = isinstance(step, _ENCODERS), []

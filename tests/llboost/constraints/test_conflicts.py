@@ -1,7 +1,7 @@
 """must_fix is honest both ways: it refuses only what cannot be, and warns of harm."""
 
 import re
-import warnings
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -31,7 +31,6 @@ def separable(Z, labels, n_classes):
     return linprog(A_ub=leads, b_ub=-np.ones(len(leads)), **free).status == 0
 
 
-@pytest.mark.filterwarnings("ignore:The fixes take a step")
 @pytest.mark.parametrize("n_classes", [2, 3])
 def test_a_conflict_is_raised_exactly_where_no_weights_exist(n_classes):
     rng, outcomes = np.random.default_rng(n_classes), []
@@ -56,6 +55,9 @@ def test_a_conflict_is_raised_exactly_where_no_weights_exist(n_classes):
         model.set_params(margin="auto" if margin == "auto" else float(margin))
         outcomes.append(separable(Z, labels, n_classes))
         if outcomes[-1]:
+            # A limit that never binds accepts a step that changes many other rows.
+            unseen = (Z[:9] + Z[1:10]) / 2 * scales + offsets
+            model.set_params(holdout=unseen, max_change_rate=1 - 1e-9)
             model.fit(X[n_old:], labels[n_old:], must_fix=True)
             assert model.score(X, labels) == 1
             continue
@@ -66,7 +68,6 @@ def test_a_conflict_is_raised_exactly_where_no_weights_exist(n_classes):
     assert 0.2 < np.mean(outcomes) < 0.8
 
 
-@pytest.mark.filterwarnings("ignore:The fixes take a step")
 def test_a_margin_that_binds_many_rows_is_kept_to_the_last_digit():
     X = np.random.default_rng(3).normal(size=(200, 12))
     head = make_head(np.full(12, 0.1), 0.0, [0, 1])
@@ -98,28 +99,31 @@ def test_auto_does_not_fix_a_row_in_a_null_space_that_is_too_small(seed):
     assert model.score(X[rest], y[rest]) > head.score(X[rest], y[rest]) - 0.07
 
 
-@pytest.mark.parametrize(("n_fixed", "warns"), [(3, False), (38, True)])
-def test_a_step_that_would_ruin_other_rows_is_told_with_its_size(n_fixed, warns):
+@pytest.mark.parametrize(("n_fixed", "ruinous"), [(3, False), (38, True)])
+def test_a_step_that_would_ruin_other_rows_is_refused_with_its_size(n_fixed, ruinous):
     rng = np.random.default_rng(0)
     X, head = rng.normal(size=(2000, 80)), make_head(np.full(80, 0.1))
     y = head.predict(X) + rng.normal(0, 0.5, 2000)
-    model = LLBoostRegressor(head, protect=X[:40])
-    with warnings.catch_warnings(record=True, action="always") as caught:
-        model.fit(X[40 : 40 + n_fixed], y[40 : 40 + n_fixed], must_fix=True)
+    fixes = X[40 : 40 + n_fixed], y[40 : 40 + n_fixed]
+    model = LLBoostRegressor(head, protect=X[:40], gamma=1e3).fit(*fixes, must_fix=True)
     drift = np.std(model.predict(X[100:]) - head.predict(X[100:]))
-    assert len(caught) == warns == (drift > 0.5)
-    for warning in caught:
-        told = float(re.search(r"by about (\S+),", str(warning.message))[1])
+    assert ruinous == (drift > 0.5)
+    with pytest.raises(ConflictError) if ruinous else nullcontext() as caught:
+        model.set_params(gamma="auto").fit(*fixes, must_fix=True)
+    if ruinous:
+        told = float(re.search(r"by about (\S+),", str(caught.value))[1])
         assert told == pytest.approx(drift, rel=0.3)
 
 
-def test_labels_that_a_fix_would_ruin_are_told_with_their_share():
+def test_labels_that_a_fix_would_ruin_are_refused_with_their_share():
     rng = np.random.default_rng(0)
     X, head = rng.normal(size=(2000, 40)), make_head(np.full(40, 0.1), classes=[0, 1])
     model = LLBoostClassifier(head, protect=X[:30], preserve="outputs")
-    with pytest.warns(UserWarning, match="labels of about") as caught:
-        model.fit(X[30:38], 1 - head.predict(X[30:38]), must_fix=True)
-    told = int(re.search(r"(\d+)%", str(caught[0].message))[1]) / 100
+    fixes = X[30:38], 1 - head.predict(X[30:38])
+    with pytest.raises(ConflictError, match=r"labels of about.*gamma") as caught:
+        model.fit(*fixes, must_fix=True)
+    told = int(re.search(r"(\d+)%", str(caught.value))[1]) / 100
+    model.set_params(gamma=1e3).fit(*fixes, must_fix=True)
     assert told == pytest.approx(1 - model.score(X, head.predict(X)), abs=0.1)
 
 

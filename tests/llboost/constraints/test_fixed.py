@@ -158,11 +158,11 @@ def test_a_gamma_that_is_too_small_names_one_that_will_do(kind, parameters, gamm
         boost(head, data, rows, gamma=0.9 * enough, **parameters)
 
 
-def test_rows_picked_for_being_wrong_get_a_warning_that_names_must_fix():
+def test_rows_picked_for_being_wrong_are_refused_with_the_way_out():
     data = make_data("multiclass")
     head = fit_head(data)
     mask = errors_of(head, data, 20)
-    with pytest.warns(UserWarning, match="no fair sample.*must_fix=True"):
+    with pytest.raises(ValueError, match=r"no fair sample.*must_fix=True"):
         boost(head, data, {"X_val": data.X_val[mask], "y_val": data.y_val[mask]})
 
 

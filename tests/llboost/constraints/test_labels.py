@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 from paper import plain_search
@@ -40,6 +40,8 @@ def test_no_label_flips(seed, n_outputs, n_protected, dtype, ties, solver, gamma
     protected = X[:n_protected]
     model = LLBoostClassifier(head, protect=protected, preserve="labels", solver=solver)
     model.set_params(gamma=gamma, rank=rank, n_candidates=200, random_state=0)
+    # A random head can be far below chance, which only a given gamma accepts.
+    assume(gamma != "auto" or head.score(X[n_protected:], y[n_protected:]) >= 0.25)
     model.fit(X[n_protected:], y[n_protected:])
     assert_array_equal(model.predict(protected), head.predict(protected))
     assert (model.n_flips_, model.preserve_) == (0, "labels")

@@ -38,7 +38,7 @@ def test_rounds_of_a_regressor_equal_one_fit(hold):
     plain = make_data("multi-output", n_val=200)
     data = plain.map_rows(hold)
     model, weights = frozen(data), np.r_[np.ones(40), np.full(160, 2.0)]
-    model.fit(hold(plain.X_val[ROUNDS[0]]), data.y_val[ROUNDS[0]])
+    model.partial_fit(hold(plain.X_val[ROUNDS[0]]), data.y_val[ROUNDS[0]])
     for rows in ROUNDS[1:]:
         model = pickle.loads(pickle.dumps(model))
         model.partial_fit(hold(plain.X_val[rows]), data.y_val[rows], weights[rows])

@@ -155,7 +155,7 @@ def test_holdout_may_come_in_any_container(container, tmp_path):
     twin = clone(model.set_params(holdout=hold(holdout)))
     assert_allclose(twin.fit(*new).perturbation_, expected)
     assert (twin.holdout is model.holdout) == (container in ("file", "dask"))
-    with pytest.raises(ValueError, match="12 of the 12 rows of holdout are protected"):
+    with pytest.raises(ValueError, match="All 12 rows of holdout are protected"):
         model.set_params(holdout=hold(old), max_change_rate=None).fit(*new)
 
 
@@ -173,17 +173,17 @@ def test_holdout_passes_through_the_pipeline():
     )
 
 
-def test_copies_by_chance_are_welcome_and_others_are_named():
+def test_copies_by_chance_are_counted_and_others_are_left_out():
     head, old, holdout, (X, y) = population(0)
     flags = pd.DataFrame(np.sign(holdout))
-    LLBoostClassifier(head, protect=flags[:200], holdout=flags[200:]).fit(X, y)
-    with pytest.warns(
-        UserWarning, match="100 of the 400 rows of holdout are protected"
-    ):
-        LLBoostClassifier(head, protect=holdout[:100], holdout=holdout).fit(X, y)
-    with pytest.raises(ValueError, match="holdout are new rows"):
+    model = LLBoostClassifier(head, protect=flags[:200], holdout=flags[200:]).fit(X, y)
+    assert model.change_rate_ == compare_models(head, model, flags[200:]).change_rate
+    model = LLBoostClassifier(head, protect=old, holdout=np.r_[old, holdout, X[:50]])
+    report = compare_models(head, model.fit(X, y), holdout)
+    assert model.change_rate_bound_ == report.change_rate_bound > report.change_rate > 0
+    with pytest.raises(ValueError, match="holdout are protected or new rows"):
         LLBoostClassifier(head, protect=old, holdout=X).fit(X, y)
-    with pytest.warns(UserWarning, match="holdout is on another scale"):
+    with pytest.raises(ValueError, match="holdout is on another scale"):
         LLBoostClassifier(head, protect=old, holdout=100 * holdout).fit(X, y)
 
 

@@ -1,7 +1,5 @@
 """Which guarantee is chosen, and that what fit reports of it is true."""
 
-from functools import partial
-
 import numpy as np
 import pandas as pd
 import polars as pl
@@ -180,10 +178,7 @@ def test_protect_that_missed_an_outer_pipeline_is_named(step, raw, hold):
     step = FrozenEstimator(clone(step).fit(data.X_test))
     head = FrozenEstimator(Ridge().fit(step.transform(data.X), data.y))
     pipeline = make_pipeline(step, LLBoostRegressor(head, protect=hold(data.X)))
-    # Other names or another width are errors, and another scale is a warning.
-    wrong = isinstance(step.estimator, PCA) or hasattr(data.X, "columns")
-    told = partial(pytest.raises, ValueError) if wrong else pytest.warns
-    with told(match=r"never protect|same features"):
+    with pytest.raises(ValueError, match=r"never protect|same features"):
         pipeline.fit(data.X_val, data.y_val)
     pipeline[-1].protect = hold(step.transform(data.X))
     pipeline.fit(data.X_val, data.y_val)

@@ -130,7 +130,6 @@ def test_the_estimate_is_near_the_peak(sizes, parameters, monkeypatch):
     assert 0.5 < n_bytes / peak < 1.5
 
 
-@pytest.mark.filterwarnings("ignore:protect is on another scale")  # the file is empty
 def test_a_job_that_cannot_fit_is_refused_before_its_rows_are_read(
     tmp_path, monkeypatch
 ):

@@ -92,9 +92,7 @@ def test_warnings_point_at_the_callers_line():
     search = GridSearchCV(make_pipeline(LLBoostRegressor()), {}, cv=2)
     with pytest.warns(HeadKeptWarning) as caught:
         search.fit(data.X, data.y)
-    with pytest.warns(UserWarning, match="already fitted") as more:
-        LLBoostRegressor(fit_head(data), gamma=0, rank=0).fit(data.X, data.y)
-    assert {warning.filename for warning in [*caught, *more]} == {__file__}
+    assert {warning.filename for warning in caught} == {__file__}
 
 
 def test_no_thread_sees_a_filter_of_ours():

@@ -5,7 +5,6 @@ import pickle
 import numpy as np
 import pandas as pd
 import pytest
-import torch
 from numpy.testing import assert_allclose, assert_array_equal
 from problems import (
     SOLVERS,
@@ -262,6 +261,7 @@ def test_make_head_equals_the_head_that_its_weights_came_from(kind):
 @pytest.mark.parametrize("scoring", ["roc_auc", "neg_brier_score", "neg_log_loss"])
 def test_make_head_keeps_the_order_of_a_torch_layer(n_outputs, scoring):
     data = make_data("binary")
+    torch = pytest.importorskip("torch")
     torch.manual_seed(0)
     layer = torch.nn.Linear(50, n_outputs)
     head = make_head(layer.weight, layer.bias, classes=[1, 0])

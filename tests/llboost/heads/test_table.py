@@ -170,7 +170,7 @@ def test_what_xgboosts_file_loses_can_be_set_again(tmp_path):
 
 
 def test_positive_weights_are_not_lost_in_silence():
-    with pytest.warns(UserWarning, match="positive=True"):
+    with pytest.raises(ValueError, match=r"positive=True.*make_head"):
         patch(Ridge(positive=True), np.c_[SIZE, SHOP])
 
 
@@ -201,5 +201,5 @@ def test_a_category_that_the_encoder_lacks_is_named(encoder):
     model = make_pipeline(encoder, Ridge()).fit(X[~NEW], Y[~NEW])
     patched = LLBoostRegressor(FrozenEstimator(model), protect=X[~NEW], gamma=0)
     patched.fit(X[NEW], Y[NEW])
-    with pytest.warns(UserWarning, match="'Bern' in column 'town'.*typos"):
+    with pytest.warns(UserWarning, match=r"'Bern' in column 'town'.*typos"):
         patched.fit(X[NEW].assign(town="Bern"), Y[NEW])

@@ -8,7 +8,6 @@ from dataclasses import FrozenInstanceError, replace
 import numpy as np
 import pandas as pd
 import pytest
-import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
@@ -65,7 +64,9 @@ SOURCES = {
     "list": lambda X: FeatureSubspace.from_array(X.tolist()),
     "table": lambda X: FeatureSubspace.from_array(pd.DataFrame(X)),
     "sparse": lambda X: FeatureSubspace.from_array(sparse.coo_matrix(X)),
-    "tensor": lambda X: FeatureSubspace.from_array(torch.tensor(X)),
+    "tensor": lambda X: FeatureSubspace.from_array(
+        pytest.importorskip("torch").tensor(X)
+    ),
     "columns first": lambda X: FeatureSubspace.from_array(np.asfortranarray(X)),
     "one buffer": lambda X: FeatureSubspace.from_batches(refilled(X, 2)),
     "mixed batches": lambda X: FeatureSubspace.from_batches(

@@ -59,7 +59,8 @@ def read(model: Any) -> Objective:
     training = _flat(learner["gradient_booster"])
     signs = _numbers(training.get("monotone_constraints", ""))
     monotone = tuple(np.flatnonzero(signs).tolist())
-    inferred = () if signs or _was_configured(booster, learner) else _monotone(booster)
+    # Training sets up a metric. A booster without one is from a file, or else unusual.
+    inferred = () if signs or learner["metrics"] else _monotone(booster)
     groups = json.loads(training.get("interaction_constraints") or "[]")
     kinds = booster.feature_types or ()
     categorical = tuple(j for j, kind in enumerate(kinds) if kind == "c")
@@ -88,18 +89,6 @@ def raw_scores(model: Any, X: Any) -> Any:
 def check_table(model: Any, names: tuple[str, ...] | None) -> int:
     """Count the model's categorical columns. It checks their names itself."""
     return list(_booster(model).feature_types or ()).count("c")
-
-
-def _was_configured(booster: Any, learner: dict[str, Any]) -> bool:
-    """Tell whether the booster has settings for trees that its file would lose."""
-    fresh = type(booster)(model_file=booster.save_raw("ubj")).save_config()
-    ours, theirs = (
-        each["gradient_booster"].get("gbtree", each["gradient_booster"])
-        for each in (learner, json.loads(fresh)["learner"])
-    )
-    return "tree_train_param" not in ours or (
-        ours["tree_train_param"] != theirs["tree_train_param"]
-    )
 
 
 def _monotone(booster: Any) -> tuple[int, ...]:

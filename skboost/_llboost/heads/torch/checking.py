@@ -63,8 +63,10 @@ def count_changes(request: Request) -> tuple[int, int]:
 
     Tokens of one text are not independent, so a text changes if any of them does.
     """
+    assert request.holdout is not None
     changed, owners = changed_rows(request, request.booster.max_drift)
-    return len(np.unique(owners[changed])), len(np.unique(owners))
+    counted = request.holdout.counted
+    return len(np.unique(owners[changed & counted])), len(np.unique(owners[counted]))
 
 
 def changed_rows(request: Request, limit: float | None) -> tuple[HostArray, HostArray]:

@@ -1,6 +1,7 @@
 """From the arguments of ``boost_model`` to a request, in one pass over the data."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -63,8 +64,6 @@ def read_request(
     unseen = None
     if holdout is not None:
         unseen = _stored(reader, hold(holdout), "holdout")
-        if booster.max_change_rate is not None:
-            most_changes(len(last_rows(unseen.owners)), booster.max_change_rate)
     # Labels, KL and max_drift need the rows; a span or squared drift does not.
     exact = (getattr(booster, "preserve", None), booster.rank) == ("outputs", None)
     if unseen or booster.max_drift is not None or (kind != "values" and not exact):
@@ -72,9 +71,18 @@ def read_request(
     else:
         protected = _summarised(reader, old_data, booster.device)
     if unseen:
-        keys = _keys(unseen.features, unseen.owners)
-        check_unseen(keys, _keys(protected.features, protected.owners), "protected")
-        check_unseen(keys, _keys(new.features, new.samples), "new")
+        keys, *seen = (
+            _keys(*rows)
+            for rows in (
+                (unseen.features, unseen.owners),
+                (protected.features, protected.owners),
+                (new.features, new.samples),
+            )
+        )
+        samples = np.unique(unseen.owners)[unseen_rows(keys, *seen)]
+        unseen = replace(unseen, counted=np.isin(unseen.owners, samples))
+        if booster.max_change_rate is not None:
+            most_changes(len(samples), booster.max_change_rate)
     rows = new_data, new, y, fixed, protected, unseen
     return Request(reader, copy, booster, kind, *rows)
 

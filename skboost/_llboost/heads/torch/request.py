@@ -26,11 +26,15 @@ from skboost.exceptions import ConflictError
 
 @dataclass(frozen=True)
 class Stored:
-    """Data, the original's features of it or their summary, and each row's sample."""
+    """Data, the original's features of it or their summary, and each row's sample.
+
+    Of a holdout, only the ``counted`` rows are neither protected nor new.
+    """
 
     data: Iterable[Any]
     features: Any
     owners: HostArray
+    counted: Any = None
 
 
 @dataclass(frozen=True)
@@ -124,6 +128,7 @@ class Request:
         take = slice(None) if rows is None else rows
         given = {"estimator": last.head(self.kind), "protect": self.protected.features}
         fitted = clone(self.booster).set_params(**given | settings)
+        fitted._is_limited_later = self.booster.max_change_rate is not None
         samples = new.samples[take]
         try:
             fitted.fit(
@@ -139,6 +144,7 @@ class Request:
                 self.protected.owners[error.protected_rows]
             )
             raise
+        del fitted._is_limited_later
         fitted._rounds = None  # it keeps no data
         own = {name: getattr(self.booster, name) for name in ("protect", *settings)}
         return fitted.set_params(**own)

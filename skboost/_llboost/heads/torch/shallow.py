@@ -40,7 +40,7 @@ def _patch(request: Request, **settings: Any) -> Any:
     # The booster would count tokens, which are not independent.
     by_booster = limit is not None and copy.last.layout != "tokens"
     if holdout is not None and by_booster:
-        fitted = request.fit(holdout=holdout.features, **settings)
+        fitted = request.fit(holdout=holdout.features[holdout.counted], **settings)
     else:
         fitted = request.fit(max_change_rate=None, **settings)
     if len(fitted.perturbation_) > copy.last.layer.out_features:

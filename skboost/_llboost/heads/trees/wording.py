@@ -6,7 +6,6 @@ transformers to see which way it goes, and each numeric boundary is found by bis
 """
 
 import math
-import warnings
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -96,8 +95,7 @@ class Wording:
 
     def _read(self, column: int, values: HostArray) -> HostArray:
         """Return what the returned model's trees see of the user's values."""
-        with warnings.catch_warnings(action="ignore"):  # of unknown categories
-            return self._reader.column(column, self._origins[column](values))
+        return self._reader.column(column, self._origins[column](values))
 
     def _on_numbers(
         self, name: str, cuts: list[tuple[Cut, bool]], boundaries: dict[Cut, float]

@@ -284,7 +284,6 @@ def test_must_fix_and_max_drift_hold_on_the_torch_model():
     assert caught.value.protected_rows.tolist() == [7]
 
 
-@pytest.mark.filterwarnings("ignore:The fixes take a step")
 def test_a_saturated_unit_does_not_make_a_fix_too_large_for_float32():
     torch.manual_seed(2)
     sizes = SIZES | {"vocab_size": 50, "hidden_size": 32, "intermediate_size": 32}
@@ -306,13 +305,12 @@ def in_int8(model):
     return model
 
 
-@pytest.mark.filterwarnings("ignore:The fixes take a step")
 def test_a_margin_lets_fixes_survive_int8():
     model, y = mlp(width=256), Y[200:]
     wrong = model(X[200:]).argmax(dim=1) != y
     new, lost = (X[200:][wrong][:40], y[wrong][:40]), []
     for margin in (0.0, 0.3):
-        settings = LLBoostClassifier(margin=margin)
+        settings = LLBoostClassifier(margin=margin, gamma=1e3)
         boosted, _ = boost_model(
             model, (X[:60], None), new, booster=settings, must_fix=True
         )

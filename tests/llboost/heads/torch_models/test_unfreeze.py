@@ -271,10 +271,12 @@ def tagger():
     return transformers.BertForTokenClassification(config).eval()
 
 
-@pytest.mark.filterwarnings("ignore:The fixes take a step")
 @pytest.mark.parametrize(("unfreeze", "n_fixed"), [(None, 0), (None, 1), ("bert", 0)])
 def test_a_text_changes_if_any_of_its_tokens_does(unfreeze, n_fixed):
     model, ids = tagger(), torch.randint(40, (400, 4))
+    ids[:, 0], ids[:, 1] = (
+        torch.randperm(1600)[:400].view(1, -1) // torch.tensor([[40], [1]]) % 40
+    )  # no two alike
     texts = {"input_ids": ids, "attention_mask": torch.arange(4) < 2 + ids[:, :1] % 3}
     old, new, unseen = (
         {k: v[rows] for k, v in texts.items()}
@@ -370,7 +372,7 @@ LIMITED = LLBoostClassifier(max_change_rate=0.01)
         ({"val_data": DataLoader([(NEW, Y)], None)}, "single samples"),
         ({"booster": LIMITED}, r"boost_model\(holdout="),
         ({"booster": LIMITED, "holdout": (OLD[-50:], None)}, "at least 299"),
-        ({"holdout": DataLoader(OLD[:220], 7, shuffle=True)}, "holdout are protected"),
+        ({"holdout": DataLoader(OLD[:200], 7, shuffle=True)}, "holdout are protected"),
     ],
 )
 def test_refusals_give_the_way_out(settings, message):

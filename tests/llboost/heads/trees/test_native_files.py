@@ -102,14 +102,18 @@ def test_a_model_that_stopped_early_is_saved_explained_and_trained_on(
 
     more = clone(model).set_params(n_estimators=2, early_stopping_rounds=None)
     if library == "xgboost":
-        start = native.get_booster().num_boosted_rounds()
+        start = native.best_iteration + 1
         assert start == model.best_iteration + 1 + patched.n_trees_
+        with_all = (m.get_booster().inplace_predict(old[0]) for m in (model, native))
+        assert np.array_equal(*with_all)
         more.fit(*new, xgb_model=native.get_booster())
         kept = more.predict(new[0], output_margin=True, iteration_range=(0, start))
     else:
         more.fit(*new, init_model=native.booster_)
         kept = more.predict(new[0], raw_score=True, num_iteration=native.n_iter_)
     np.testing.assert_allclose(kept, raw(new[0]), atol=1e-6)
+    if library == "xgboost":  # which would go on stopping at the best round
+        more.get_booster().set_attr(best_iteration=None)
     assert not np.allclose(reloaded(more)(new[0]), kept)
 
 

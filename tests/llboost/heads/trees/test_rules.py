@@ -227,7 +227,7 @@ def test_a_limit_that_copies_of_the_fixed_row_exceed_is_a_conflict():
     model = Ridge().fit(old, old[:, 0])
     patched = patch(model, old, holdout=X[100:], max_change_rate=0.05)
     n_copies = np.sum(~X[100:].any(axis=1))
-    with pytest.raises(ConflictError, match=f"changes {n_copies} of"):
+    with pytest.raises(ConflictError, match=f"changes {n_copies - 1} of"):
         patched.fit([[0.0, 0.0]], [5.0], must_fix=True)
 
 
