@@ -20,6 +20,8 @@ from skboost._warnings import warn
 FEW_LEVELS = 20
 DATES = datetime.date, datetime.time, datetime.timedelta, np.datetime64, np.timedelta64
 DATE_AS_TEXT = re.compile(r"\d{4}-\d\d-\d\d|\d\d?[/.]\d\d?[/.]\d{4}")
+# No one writes an amount with a leading zero, as a postcode has.
+PADDED_CODE = re.compile(r"0\d+")
 VECTORIZER = "put skrub's TableVectorizer before the ensemble in a Pipeline"
 
 
@@ -134,30 +136,34 @@ def _find_levels(cells: list[Any], name: str, declared: bool) -> list[Any] | Non
         return None
     levels = sorted(set(cells))
     if len(levels) > FEW_LEVELS:
-        _warn_if_no_categories(levels, len(cells), name, declared)
+        _check_levels(levels, len(cells), name, declared)
     return levels
 
 
-def _warn_if_no_categories(
-    levels: list[Any], n_cells: int, name: str, declared: bool
-) -> None:
-    example = str(levels[len(levels) // 2])[:40]
-    taken = f"such as {example!r}, which are taken for categories"
+def _check_levels(levels: list[Any], n_cells: int, name: str, declared: bool) -> None:
+    """Refuse numbers and dates as strings, and warn of ids and text.
+
+    As categories, the first two would lose their order, and any new value would be
+    unseen. Ids and text only teach little.
+    """
+    example = f"such as {str(levels[len(levels) // 2])[:40]!r}"
     keep = "If they are categories, give the column a categorical dtype."
-    if not declared and np.mean([_as_number(s) is not None for s in levels]) > 0.9:
+    if not declared and not any(map(PADDED_CODE.fullmatch, levels)):
+        if np.mean([_as_number(level) is not None for level in levels]) > 0.9:
+            raise TypeError(
+                f"{name} holds numbers as strings, {example}. Convert them to numbers, "
+                f"with NaN for what is missing. {keep}"
+            )
+        if np.mean([bool(DATE_AS_TEXT.match(level)) for level in levels]) > 0.9:
+            raise TypeError(
+                f"{name} holds dates as strings, {example}. To use them, {VECTORIZER}. "
+                f"{keep}"
+            )
+    if len(levels) > n_cells / 2:
         warn(
-            f"{name} holds numbers as strings, {taken} and lose their order. Convert "
-            f"them to numbers. {keep}"
-        )
-    elif not declared and all(map(DATE_AS_TEXT.match, levels)):
-        warn(
-            f"{name} holds dates as strings, {taken}. To use them, {VECTORIZER}. {keep}"
-        )
-    elif len(levels) > n_cells / 2:
-        warn(
-            f"{name} has {len(levels)} different values in {n_cells} rows, {taken} and "
-            f"teach little. If they are ids, drop the column. If they are text, "
-            f"{VECTORIZER}."
+            f"{name} has {len(levels)} different values in {n_cells} rows, {example}, "
+            "which are taken for categories and teach little. If they are ids, drop "
+            f"the column. If they are text, {VECTORIZER}."
         )
 
 

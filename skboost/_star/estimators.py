@@ -170,7 +170,8 @@ class StarEnsembleRegressor(RegressorMixin, BaseStarEnsemble):
         Raises
         ------
         ValueError
-            If the fit had no folds, or held out too few rows for this ``coverage``.
+            If the fit had no folds, or held out too few independent rows for this
+            ``coverage``. A group counts once, and uneven weights count less.
         """
         check_is_fitted(self)
         if (intervals := self._intervals) is None:

@@ -15,6 +15,12 @@ from skboost._warnings import warn
 AUTO_FOLDS = 5
 # With fewer distinct rows, a fold holds out too few to tell the members apart.
 AUTO_MIN_ROWS = 25
+# A table is discrete if this share of its rows have an X that occurs so many times, and
+# with more than one target.
+DISCRETE_SHARE, DISCRETE_REPEATS = 0.25, 5
+# A row with so many times the usual number of copies is a common case, such as a row of
+# zeros, and was not made by oversampling.
+COMMON_ROW = 10
 
 
 @dataclass(frozen=True)
@@ -36,7 +42,7 @@ def make_folds(
         folds = _deal(cv, X, y, weight, groups, seed)
     elif cv is not None:
         splits = check_cv(cv).split(parts(X)[0], labels, groups)
-        folds = [_checked(train, held, weight) for train, held in splits]
+        folds = [_checked(train, held, weight, groups) for train, held in splits]
         if not any(weight[fold.held].any() for fold in folds):
             raise ValueError("cv holds out no row with a sample_weight above zero.")
     else:
@@ -54,23 +60,58 @@ def number_distinct(*arrays: Array) -> Array:
     return np.unique(table, axis=0, return_inverse=True)[1].ravel()
 
 
+def effective_size(X: Rows, y: Array, weight: Array, groups: Array | None) -> float:
+    """Return how many independent rows of equal weight these rows are worth.
+
+    This is Kish's effective sample size, ``sum(w)**2 / sum(w**2)``, over the total
+    weights of the independent units. A unit is a group. Without groups it is a row
+    with its copies, unless the copies arose by chance. All weights are above zero.
+    """
+    if groups is None:
+        same_x = number_distinct(*parts(X))
+        groups = number_distinct(same_x, y)
+        copies = np.bincount(groups)
+        # A contingency table has each row once, and pairs each X with several targets
+        # and each target with several X. Whole weights on it are counts of rows.
+        n_margin = max(same_x.max(), number_distinct(y).max()) + 1
+        crossed = len(y) == len(copies) >= (1 + DISCRETE_SHARE) * n_margin
+        if crossed and not np.any(weight % 1):
+            return float(weight.sum())
+        common = copies[groups] > COMMON_ROW * np.median(copies)
+        by_chance = common | _is_discrete(same_x, y)
+        groups = np.where(by_chance, len(copies) + np.arange(len(y)), groups)
+    totals = np.bincount(np.unique(groups, return_inverse=True)[1], weight)
+    return float(1 / np.sum((totals / totals.sum()) ** 2))
+
+
+def _is_discrete(same_x: Array, y: Array) -> bool:
+    """Tell whether equal rows arise by chance, because X takes few values."""
+    first = np.unique(number_distinct(same_x, y), return_index=True)[1]
+    n_targets, n_rows = np.bincount(same_x[first]), np.bincount(same_x)
+    repeated = (n_targets > 1) & (n_rows >= DISCRETE_REPEATS)
+    return bool(repeated[same_x].mean() >= DISCRETE_SHARE)
+
+
 def _deal(
     cv: Any, X: Rows, y: Array, weight: Array, groups: Array | None, seed: int
 ) -> list[Fold]:
     """Deal the groups to the folds at random, and evenly for each class.
 
-    Without ``groups``, the rows with the same X are one. Were only those with the same
-    y held out together, a fold would train on the other labels of that X alone.
+    Without ``groups``, the rows with the same X are one, so that no copy leaks. But in
+    a discrete table each row goes its own way. New rows have the same X there, so
+    every fold must learn it.
     """
-    if groups is None:
-        group, what = number_distinct(*parts(X)), "distinct row(s)"
-    else:
+    group, what = number_distinct(*parts(X)), "distinct row(s)"
+    if _is_discrete(group[weight > 0], y[weight > 0]):
+        # The rank of a row, unlike its position, is the same in any order of the rows.
+        group = np.argsort(np.argsort(number_distinct(group, y, weight)))
+    n_rows = len(np.unique(group[weight > 0]))
+    if groups is not None:
         group, what = np.unique(groups, return_inverse=True)[1], "group(s)"
     used = np.unique(group[weight > 0])
     if isinstance(cv, str):
-        rows = group if groups is None else number_distinct(*parts(X))
         cv = min(AUTO_FOLDS, len(used))
-        if cv < 2 or len(np.unique(rows[weight > 0])) < AUTO_MIN_ROWS:
+        if cv < 2 or max(n_rows, len(used)) < AUTO_MIN_ROWS:
             return []
     if check_scalar(cv, "cv", Integral, min_val=2) > len(used):
         raise ValueError(f"cv={cv}, but there are only {len(used)} {what}. Lower it.")
@@ -87,7 +128,7 @@ def _deal(
     ]
 
 
-def _checked(train: Any, held: Any, weight: Array) -> Fold:
+def _checked(train: Any, held: Any, weight: Array, groups: Array | None) -> Fold:
     positions = np.arange(len(weight))
     try:
         fold = Fold(positions[np.asarray(train)], positions[np.asarray(held)])
@@ -103,4 +144,9 @@ def _checked(train: Any, held: Any, weight: Array) -> Fold:
         )
     if np.intersect1d(fold.train, fold.held).size:
         raise ValueError("A split of cv trains on rows that it holds out.")
+    if groups is not None and np.isin(groups[fold.held], groups[fold.train]).any():
+        raise ValueError(
+            "A split of cv trains on groups that it holds out, so its errors would be "
+            "too small. Use a number of folds or GroupKFold, or leave groups out."
+        )
     return fold

@@ -2,14 +2,14 @@
 
 from dataclasses import dataclass, replace
 from numbers import Real
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 from sklearn.utils import check_scalar
 
 from skboost._star.coding import Coding
 from skboost._star.distinct import Distinct
-from skboost._star.folds import Fold
+from skboost._star.folds import Fold, effective_size
 from skboost._star.grower import Grower
 from skboost._star.hull import Array
 from skboost._star.plan import Data
@@ -31,11 +31,13 @@ class Intervals:
     """The sorted ``scores``, error over size, and the weight's ``shares`` up to each.
 
     Both have the shape (n_rows, n_outputs). Without ``trees``, every size is 1.
+    The rows are worth ``n_effective`` independent ones of equal weight.
     """
 
     trees: Trees | None
     scores: Array
     shares: Array
+    n_effective: float
 
     @classmethod
     def fit(cls, data: Data, out_of_fold: Array, seed: int) -> Self:
@@ -57,7 +59,11 @@ class Intervals:
         trees, sizes = _fit_sizes(replace(sample, y=errors), data.coding, seed)
         scores = errors / sizes
         shares = total[scores.argsort(axis=0)].cumsum(axis=0)
-        return cls(trees, np.sort(scores, axis=0), shares / shares[-1])
+        n_effective = effective_size(take(data.X, rows), y, weight, groups)
+        return cls(trees, np.sort(scores, axis=0), shares / shares[-1], n_effective)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({"n_effective": len(state["scores"])} | state)
 
     def factor(self, coverage: float) -> Array:
         """Return how many times its size an interval reaches, for each output."""
@@ -72,13 +78,15 @@ class Intervals:
         if np.isnan(coverage):
             raise ValueError("coverage is NaN, and must lie between 0 and 1.")
         # As in conformal prediction, the new row counts as one more, of unknown score.
-        n_rows = len(self.scores)
-        level = coverage * (n_rows + 1) / n_rows - 1e-12
+        level = coverage * (1 + 1 / self.n_effective) - 1e-12
         if level > 1:
             needed = np.ceil(coverage / (1 - coverage) - 1e-6)
             raise ValueError(
-                f"coverage={coverage} needs {needed:.0f} distinct held-out rows, and "
-                f"the fit had {n_rows}. Lower it."
+                f"coverage={coverage} needs {needed:.0f} independent held-out rows, "
+                f"and the fit had the worth of {self.n_effective:.1f}. A group counts "
+                "once, so does a row with its copies, and uneven weights count less. "
+                "Lower coverage, or fit on more. If equal rows are independent, pass "
+                "groups=np.arange(len(X))."
             )
         places = np.argmax(self.shares >= level, axis=0)
         return self.scores[places, np.arange(len(places))]

@@ -19,11 +19,7 @@ LOADER_OPTIONS = {
     *("batch_size", "shuffle", "drop_last"),
     *("num_workers", "pin_memory", "persistent_workers"),
 }
-CHECKPOINTS = (
-    callbacks.Checkpoint,
-    callbacks.TrainEndCheckpoint,
-    callbacks.LoadInitState,
-)
+CHECKPOINTS = callbacks.Checkpoint, callbacks.TrainEndCheckpoint
 
 
 def prepare(net: Any, sizes: dict[str, int], *, snapshots: bool) -> NeuralNet:
@@ -116,7 +112,18 @@ def _refuse_unsupported(net: Any) -> None:
         )
         if not getattr(type(net), name).__module__.startswith("skorch.")
     ]
+    own = [callback for _, callback in _callbacks(net)]
     for found, what, remedy in (
+        (
+            any(isinstance(c, callbacks.LoadInitState) for c in own),
+            "LoadInitState",
+            "load the weights into a module, and pass that instance as module",
+        ),
+        (
+            any(isinstance(c, callbacks.Checkpoint) and c.load_best for c in own),
+            "Checkpoint(load_best=True)",
+            "use EarlyStopping(load_best=True)",
+        ),
         (net.dataset is not Dataset, "a custom dataset", rows),
         (
             {net.iterator_train, net.iterator_valid} != {DataLoader},

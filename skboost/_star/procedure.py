@@ -52,11 +52,11 @@ def fit_star(net: NeuralNet | None, plan: Plan, data: Data) -> Ensemble:
     outputs = np.array([*data.frozen[:, rows], *trained.outputs])
     weight = row_weights[rows]
     sample = outputs[:, weight > 0], data.y[rows][weight > 0], weight[weight > 0]
-    _warn_if_useless(*sample, plan)
     exact = plan.weights == "exact" or (plan.weights == "learned" and data.holds_out)
     weights, gap = _settle_weights(
         *sample, plan.mix, None if exact else trained.weights
     )
+    _check_members(*sample, plan, weights)
     out_of_fold = intervals = None
     if data.holds_out:
         mixed = mix_predictions(outputs, weights, plan.mix)
@@ -123,20 +123,23 @@ def _mean_by_row(values: Array, rows: Array, n_rows: int) -> Array:
     return total / np.where(times > 0, times, np.nan)
 
 
-def _warn_if_useless(outputs: Array, y: Array, weight: Array, plan: Plan) -> None:
-    """Warn if a member is wild, though finite, or if the first two are twins."""
+def _check_members(
+    outputs: Array, y: Array, weight: Array, plan: Plan, weights: Array
+) -> None:
+    """Raise if a diverged member spoils the ensemble, and warn of useless members."""
     limit = 1000 * (max(np.mean(y**2), 1) if plan.mix == "values" else 1)
-    for index, output in enumerate(outputs):
-        if (loss := risk(output, y, plan.mix, weight)) > limit:
-            name = (
-                f"member {index}"
-                if index < plan.n_members + plan.trees
-                else "the star net"
-            )
-            warn(
-                f"It seems that {name} diverged: its loss is {loss:.3g}. Lower lr, or "
-                "scale X and y."
-            )
+    mixed = mix_predictions(outputs, weights, plan.mix)
+    *losses, reached = (risk(each, y, plan.mix, weight) for each in (*outputs, mixed))
+    if max(losses) > limit:
+        index = np.argmax(losses)
+        is_star = index == plan.n_members + plan.trees
+        message = (
+            f"It seems that {'the star net' if is_star else f'member {index}'} "
+            f"diverged: its loss is {max(losses):.3g}. Lower lr, or scale X and y."
+        )
+        if reached > min(limit, 2 * min(losses)):
+            raise FloatingPointError(message)
+        warn(f"{message} It has next to no weight in the ensemble.")
     if (
         plan.members == "independent"
         and plan.n_members > 1

@@ -111,16 +111,28 @@ def test_a_column_that_was_empty_is_ignored(gap):
 @pytest.mark.parametrize(
     ("cells", "message"),
     [
-        ([f"parcel {n} came late" for n in range(120)], "120 different values"),
         ([f"{n % 40 / 8}" for n in range(119)] + ["n/a"], "numbers as strings"),
-        ([*map(str, DAYS)], "dates as strings.*TableVectorizer"),
+        ([*map(str, DAYS[1:]), "n/a"], "dates as strings.*TableVectorizer"),
     ],
 )
-def test_strings_that_are_no_categories_are_named(cells, message, frame):
-    table = frame({"size": SIZE, "odd": cells})
-    with pytest.warns(UserWarning, match=f"'odd'.*{message}") as caught:
-        brief(n_members=1).fit(table, SIZE)
+def test_numbers_and_dates_as_strings_are_refused(cells, message, frame):
+    with pytest.raises(TypeError, match=f"'odd'.*{message}.*categorical dtype"):
+        brief().fit(frame({"size": SIZE, "odd": cells}), SIZE)
+
+
+@pytest.mark.parametrize("frame", [pd.DataFrame, pl.DataFrame])
+def test_text_is_named_and_does_no_harm(frame):
+    table = frame({"size": SIZE, "odd": [f"parcel {n} came late" for n in range(120)]})
+    with pytest.warns(UserWarning, match="'odd'.*90 different values") as caught:
+        model = brief().fit(table[:90], SIZE[:90])
     assert [warning.filename for warning in caught] == [__file__]
+    assert model.score(table[90:], SIZE[90:]) > 0.95
+
+
+def test_codes_with_leading_zeros_are_categories():
+    table = pd.DataFrame({"size": SIZE, "zip": [f"{n % 40:05}" for n in range(120)]})
+    tables = table, table.astype({"zip": "category"})
+    assert_array_equal(*(brief().fit(each, SIZE).predict(each) for each in tables))
 
 
 def test_declared_categories_may_look_like_numbers_in_both_libraries():

@@ -167,6 +167,7 @@ def test_each_fold_has_its_own_train_split_and_history():
         ({"cv": 0.2}, "Expected `?cv"),
         ({"cv": 3, "groups": ROWS % 2}, r"only 2 group\(s\)"),
         ({"groups": ROWS[1:]}, "groups has the shape"),
+        ({"cv": SPLIT, "groups": ROWS % 9}, "trains on groups that it holds out"),
         ({"cv": []}, "holds out no row"),
         ({"cv": [(ROWS, ROWS[:9])]}, "trains on rows that it holds out"),
         ({"cv": [(ROWS[:9], ROWS[:0])]}, "and held-out rows"),

@@ -46,7 +46,7 @@ def test_one_split_gives_the_split_conformal_interval(own):
     for coverage, rank in (0.9, 36), (0.91, 37), (0.975, 39):
         ends = model.predict_interval(X[:5], coverage)
         assert_allclose(np.diff(ends).ravel(), 2 * errors[rank - 1])
-    with pytest.raises(ValueError, match="needs 49 distinct held-out rows"):
+    with pytest.raises(ValueError, match="needs 49 independent held-out rows"):
         model.predict_interval(X, 0.98)
 
 
@@ -71,9 +71,53 @@ def test_rows_held_out_twice_or_never(cv):
 
 def test_copies_of_a_row_in_different_groups():
     rows = np.r_[:700, :100]
-    model = brief().fit(ROWS[rows], Y[rows, 0], groups=np.arange(800) % 3)
+    model = brief().fit(ROWS[rows], Y[rows, 0], groups=np.arange(800) % 303)
     covered = covers(model.predict_interval(ROWS[700:]), Y[700:, 0])
     assert covered.mean() == pytest.approx(0.9, abs=0.04)
+
+
+@pytest.mark.parametrize(
+    ("rows", "given"),
+    [
+        (np.arange(300), {"groups": np.arange(300) // 60}),
+        (np.arange(300), {"groups": (np.arange(300) // 60).astype(str)}),
+        (np.arange(300), {"sample_weight": np.where(np.arange(300) < 5, 1e6, 1)}),
+        (np.arange(300), {"sample_weight": np.where(np.arange(300) < 5, 1, 1e-6)}),
+        (np.arange(300) % 5, {}),
+    ],
+    ids=["groups", "named groups", "large weights", "small weights", "copies"],
+)
+def test_five_independent_units_give_no_more_than_five_sixths(rows, given):
+    model = brief(cv=2).fit(ROWS[rows], Y[rows, 0], **given)
+    assert np.isfinite(model.predict_interval(ROWS[:3], 0.83)).all()
+    with pytest.raises(ValueError, match=r"needs 6 independent .* worth of 5\.0"):
+        model.predict_interval(ROWS[:3], 0.84)
+
+
+@pytest.mark.parametrize("n_levels", [4, 40])
+def test_few_distinct_rows_get_intervals_as_wide_as_their_noise(n_levels):
+    rng = np.random.default_rng(0)
+    level = rng.integers(0, n_levels, 4000)
+    rows, y = level.astype(str)[:, None], 10 * (level % 7) + rng.integers(0, 4, 4000)
+    rows = np.char.add("shop ", rows)
+    model = brief(n_members=2, epochs_per_member=3).fit(rows[:1500], y[:1500])
+    ends = model.predict_interval(rows[1500:], 0.99)
+    assert covers(ends, y[1500:]).mean() > 0.97
+    assert np.diff(ends).mean() < 5
+    assert np.mean((model.predict(rows) - y) ** 2) < 1.15 * np.var(range(4))
+    order = rng.permutation(1500)
+    model.fit(rows[order], y[order])
+    assert_allclose(model.predict_interval(rows[1500:], 0.99), ends)
+
+
+def test_counts_and_one_common_row_are_many_rows():
+    cells = np.indices((2, 2, 2)).reshape(3, -1).T
+    rows, y = cells[:, :2], cells[:, 0] + cells[:, 2]
+    counted = brief(cv=2).fit(rows, y, np.arange(70, 78))
+    assert covers(counted.predict_interval(rows, 0.99), y).all()
+    rows, y = (np.r_[0 * part[:300], part[:300]] for part in (ROWS, Y[:, 0]))
+    ends = brief(cv=2).fit(rows, y).predict_interval(ROWS[300:], 0.99)
+    assert covers(ends, Y[300:, 0]).mean() > 0.9
 
 
 def test_an_output_without_errors_leaves_the_others_their_widths():

@@ -366,8 +366,13 @@ def test_a_diverged_member_is_named():
     with pytest.raises(FloatingPointError, match="The star net diverged"):
         regressor(net, members=[FrozenEstimator(Ridge().fit(X, VALUES))]).fit(X, VALUES)
     wild = FrozenEstimator(Ridge().fit(X, 1e6 * VALUES))
-    with pytest.warns(UserWarning, match="member 0 diverged"):
-        regressor(members=[wild], star_epochs=0).fit(X, VALUES)
+    sound = FrozenEstimator(Ridge().fit(X, VALUES))
+    for members in [wild], [wild, sound]:
+        with pytest.raises(FloatingPointError, match="member 0 diverged"):
+            regressor(members=members, star_epochs=0).fit(X, VALUES)
+    model = regressor(members=[wild, sound], star_epochs=0, weights="exact")
+    with pytest.warns(UserWarning, match="member 0 diverged.*next to no weight"):
+        assert model.fit(X, VALUES).score(X, VALUES) >= sound.score(X, VALUES)
     with pytest.raises(FloatingPointError, match="member 0 are not finite"):
         regressor(regression_net(module__end=Exp), star_epochs=0).fit(
             X, X[:, 0] ** 2
@@ -394,6 +399,14 @@ def test_a_diverged_member_is_named():
         (
             regressor(regression_net(train_split=predefined_split(Dataset(X, X)))),
             "among the rows",
+        ),
+        (
+            regressor(regression_net(callbacks=[callbacks.LoadInitState(None)])),
+            "LoadInitState",
+        ),
+        (
+            regressor(regression_net(callbacks=[callbacks.Checkpoint(load_best=True)])),
+            "use EarlyStopping",
         ),
         (regressor(n_members=0), "n_members"),
         (regressor(members="bagging"), "members"),
