@@ -5,7 +5,10 @@ from skboost._llboost.estimators import LLBoostClassifier, LLBoostRegressor
 from skboost._llboost.feature_subspace import FeatureSubspace
 from skboost._llboost.heads.linear.models import make_head
 from skboost._llboost.heads.trees.boosters import wrap_booster
+from skboost._migrations import register_old_paths
 from skboost._star.estimators import StarEnsembleClassifier, StarEnsembleRegressor
+
+register_old_paths()
 
 __version__ = "0.1.0"
 

@@ -7,8 +7,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from skboost._plotting.display import Display, fitted
-from skboost._star.base import BaseStarEnsemble
-from skboost._star.trees import Trees
+from skboost._star.estimators import BaseStarEnsemble
+from skboost._star.trees import TreesMember
 
 
 class StarHistoryDisplay(Display):
@@ -180,7 +180,7 @@ class StarWeightsDisplay(Display):
         """
         model = fitted(estimator, BaseStarEnsemble, "Star")
         labels = [
-            "trees" if isinstance(member, Trees) else str(index)
+            "trees" if isinstance(member, TreesMember) else str(index)
             for index, member in enumerate(model.estimators_)
         ]
         if any(record["star"] for record in model.history_):

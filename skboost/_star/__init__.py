@@ -1,5 +1,9 @@
-"""Star ensembles: frozen members, then one more net trained with their weights.
+"""Star ensembles: members, then one more net that is trained with their weights.
 
-Only ``fit`` and the user's own nets import the modules that need torch. So torch stays
-optional, and a fitted default ensemble predicts without it.
+Start at ``estimators``, which has the public classes, and at ``procedure``, which has
+the steps of a fit.
+
+Only ``procedure``, ``default_training``, ``own_training``, ``own_net`` and
+``torch_modules`` need torch, and the other modules import those inside functions. So
+torch stays optional, and a fitted default ensemble predicts without it.
 """

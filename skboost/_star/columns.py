@@ -1,4 +1,9 @@
-"""What each column of a table holds, settled in ``fit``, and its cells as numbers."""
+"""Which columns of a table hold numbers and which categories, and its cells as floats.
+
+This is ordinal encoding, as in scikit-learn's ``OrdinalEncoder``, but it finds the
+categorical columns by itself, and matches a level across types: "10" is the level 10.
+The estimators call it for the default net only, before anything else reads the table.
+"""
 
 import datetime
 import re
@@ -11,11 +16,12 @@ import narwhals as nw
 import numpy as np
 from sklearn.utils import check_array
 
-from skboost._star.hull import Array
-from skboost._star.inputs import numpy_only, with_nan
-from skboost._star.level_means import UNSEEN
+from skboost._migrations import MigratesOnLoad
+from skboost._star.rows import Array, numpy_only, with_nan
 from skboost._warnings import warn
 
+# The code of a level that fit did not see. The others start at 0.
+UNSEEN = -1
 # Up to so many levels, any strings make fair categories.
 FEW_LEVELS = 20
 DATES = datetime.date, datetime.time, datetime.timedelta, np.datetime64, np.timedelta64
@@ -26,10 +32,11 @@ VECTORIZER = "put skrub's TableVectorizer before the ensemble in a Pipeline"
 
 
 @dataclass(frozen=True)
-class Columns:
+class ColumnKinds(MigratesOnLoad):
     """The sorted ``levels`` of each column of categories, and None for one of numbers.
 
-    A column that was ``empty`` in fit is ignored, whatever it holds later.
+    A column that was ``empty`` in fit is ignored, whatever it holds later. ``names``
+    are for error messages.
     """
 
     levels: list[list[Any] | None]
@@ -38,7 +45,10 @@ class Columns:
 
     @classmethod
     def find(cls, given: Any, X: Array) -> Self:
-        """Take for categories the columns with strings, and those declared so."""
+        """Take for categories the columns with strings, and those declared so.
+
+        ``given`` is the user's own X, and ``X`` is the same as an array.
+        """
         X = X.reshape(len(X), -1)
         names, declared = None, [False] * X.shape[1]
         if hasattr(given, "iloc"):
@@ -65,12 +75,12 @@ class Columns:
 
     @property
     def mask(self) -> Array:
-        """Which columns hold categories."""
+        """Which columns hold categories, in the shape (n_columns,)."""
         return np.array([levels is not None for levels in self.levels])
 
     @numpy_only
     def apply(self, X: Array) -> Array:
-        """Return floats: numbers, the levels' positions, and NaN for gaps."""
+        """Return (n_rows, n_columns) floats: numbers, levels' codes, NaN if missing."""
         X = X.reshape(len(X), -1)
         if X.dtype.kind in "OU" or self.mask.any() or self.empty.any():
             X = np.column_stack([self._read(*column) for column in enumerate(X.T)])
@@ -84,13 +94,9 @@ class Columns:
         if self.levels[index] is None:
             return _as_floats(column, _name(index, self.names))
         exact, by_number = self._codes[index]
-        return np.array(
-            [
-                exact[cell] if cell in exact else _other_code(cell, by_number)
-                for cell in with_nan(column)
-            ],
-            dtype=np.float64,
-        )
+        cells = with_nan(column)
+        codes = [exact[c] if c in exact else _other_code(c, by_number) for c in cells]
+        return np.array(codes, dtype=np.float64)
 
     @cached_property
     def _codes(self) -> list[tuple[dict[Any, int], dict[Any, int]]]:
@@ -106,20 +112,9 @@ class Columns:
             codes.append((exact, by_number))
         return codes
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {"levels": self.levels, "empty": self.empty, "names": self.names}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        if "encoder" in state:  # a release kept an OrdinalEncoder
-            mask, encoder = state["mask"], state["encoder"]
-            found = iter(encoder.categories_ if encoder else ())
-            levels = [[v for v in next(found) if v == v] if m else None for m in mask]
-            state = {"levels": levels, "empty": np.zeros_like(mask), "names": None}
-        vars(self).update(state)
-
 
 def _find_levels(cells: list[Any], name: str, declared: bool) -> list[Any] | None:
-    """Return the sorted levels of a column without its gaps, or None for numbers."""
+    """Return the sorted levels of the cells that are there, or None for numbers."""
     examples = {type(cell): cell for cell in reversed(cells)}.values()
     strings = [cell for cell in examples if isinstance(cell, str)]
     others = [cell for cell in examples if not isinstance(cell, str)]
@@ -155,10 +150,7 @@ def _check_levels(levels: list[Any], n_cells: int, name: str, declared: bool) ->
                 f"with NaN for what is missing. {keep}"
             )
         if np.mean([bool(DATE_AS_TEXT.match(level)) for level in levels]) > 0.9:
-            raise TypeError(
-                f"{name} holds dates as strings, {example}. To use them, {VECTORIZER}. "
-                f"{keep}"
-            )
+            raise _dates_error(name, f"as strings, {example}", f" {keep}")
     if len(levels) > n_cells / 2:
         warn(
             f"{name} has {len(levels)} different values in {n_cells} rows, {example}, "
@@ -168,6 +160,7 @@ def _check_levels(levels: list[Any], n_cells: int, name: str, declared: bool) ->
 
 
 def _other_code(cell: Any, by_number: dict[Any, int]) -> float:
+    """Return the code of a cell that equals no level as it stands."""
     return np.nan if cell != cell else by_number.get(_as_number(cell), UNSEEN)
 
 
@@ -197,8 +190,8 @@ def _name(index: int, names: list[str] | None) -> str:
     return f"Column {index} of X" + (f" ({names[index]!r})" if names else "")
 
 
-def _dates_error(name: str, kind: Any) -> TypeError:
+def _dates_error(name: str, kind: Any, otherwise: str = "") -> TypeError:
     return TypeError(
         f"{name} holds dates or times ({kind}). Turn them into numbers, or "
-        f"{VECTORIZER}."
+        f"{VECTORIZER}.{otherwise}"
     )

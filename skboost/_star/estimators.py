@@ -1,18 +1,228 @@
-"""The two public Star ensembles."""
+"""The two public Star ensembles, and the base class that has what they share.
 
-from typing import Any
+``fit`` checks the parameters (``plan``) and the data (``rows``, ``columns``), makes the
+folds (``folds``), and hands all that to ``procedure``. ``predict`` runs the members on
+blocks of rows, and mixes their outputs by the fitted weights.
+"""
+
+import secrets
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import replace
+from importlib.util import find_spec
+from typing import Any, Self
 
 import numpy as np
-from sklearn.base import ClassifierMixin, RegressorMixin
+from numpy.typing import ArrayLike
+from sklearn.base import (
+    BaseEstimator,
+    ClassifierMixin,
+    MetaEstimatorMixin,
+    RegressorMixin,
+)
 from sklearn.frozen import FrozenEstimator
 from sklearn.metrics import accuracy_score, r2_score
-from sklearn.utils import Tags, check_array
+from sklearn.utils import Tags, check_array, check_consistent_length, check_random_state
 from sklearn.utils.multiclass import check_classification_targets
-from sklearn.utils.validation import check_is_fitted
+from sklearn.utils.validation import check_is_fitted, validate_data
 
-from skboost._star.base import BaseStarEnsemble, check_option
-from skboost._star.coding import Coding
-from skboost._star.hull import Array, mix_predictions
+from skboost._migrations import MigratesOnLoad
+from skboost._star import plan, rows
+from skboost._star.columns import ColumnKinds
+from skboost._star.folds import make_folds
+from skboost._star.hull import mix_predictions
+from skboost._star.intervals import Intervals
+from skboost._star.members import Coding, Member, check_finite, frozen_outputs
+from skboost._star.rows import Array
+
+
+class BaseStarEnsemble(MigratesOnLoad, MetaEstimatorMixin, BaseEstimator, ABC):
+    """Base class of the Star ensembles."""
+
+    def __init__(
+        self,
+        estimator: Any = None,
+        *,
+        n_members: int = 5,
+        members: str | list[FrozenEstimator] = "snapshot",
+        weights: str = "learned",
+        epochs_per_member: int | None = None,
+        star_epochs: int | None = None,
+        n_outputs_param: str | None = None,
+        n_jobs: int | None = None,
+        random_state: int | np.random.RandomState | None = None,
+        verbose: int = 0,
+        cv: Any = "auto",
+        trees: bool | str = "auto",
+    ) -> None:
+        self.estimator = estimator
+        self.n_members = n_members
+        self.members = members
+        self.weights = weights
+        self.epochs_per_member = epochs_per_member
+        self.star_epochs = star_epochs
+        self.n_outputs_param = n_outputs_param
+        self.n_jobs = n_jobs
+        self.random_state = random_state
+        self.verbose = verbose
+        self.cv = cv
+        self.trees = trees
+
+    def fit(
+        self,
+        X: Any,
+        y: ArrayLike,
+        sample_weight: ArrayLike | None = None,
+        *,
+        groups: ArrayLike | None = None,
+    ) -> Self:
+        """Make the members, then train the star net together with the weights.
+
+        Parameters
+        ----------
+        X : array-like of shape (n_samples, n_features, ...) or dict of them
+            The default net takes a table as it is, with strings, categories and missing
+            values. Your own net takes numbers, images, integer ids or a dict of named
+            inputs, which are cast to what the module takes.
+        y : array-like of shape (n_samples,) or (n_samples, n_outputs)
+            The targets. Only a regressor takes several columns.
+        sample_weight : array-like of shape (n_samples,), default=None
+            How much each row counts, in training and in the choice of the weights.
+        groups : array-like of shape (n_samples,), default=None
+            Rows of one group are held out together. A splitter is handed them.
+
+        Returns
+        -------
+        self : object
+            The fitted ensemble.
+        """
+        if find_spec("skorch") is None or find_spec("torch") is None:
+            raise ImportError(
+                f"{type(self).__name__} needs torch and skorch. Install the 'torch' "
+                'extra: pip install ".[torch]" in a clone of skboost.'
+            )
+        before = vars(self).copy()
+        try:
+            self._fit(X, y, sample_weight, groups)
+        except BaseException:
+            self.__dict__ = before
+            raise
+        return self
+
+    def _fit(self, X: Any, y: Any, sample_weight: Any, groups: Any) -> None:
+        from skboost._star.procedure import fit_star
+
+        plan.check_parameters(self)
+        for name in ("n_features_in_", "oof_prediction_", "oof_score_"):
+            self.__dict__.pop(name, None)  # not every fit sets them
+        self._mix = self._resolve_mix()
+        # Drawing from NumPy's global generator would not leave it as it was.
+        seed = secrets.randbits(31)
+        if self.random_state is not None:
+            seed = check_random_state(self.random_state).randint(2**31 - 1)
+        data = self._make_data(X, y, sample_weight, groups, seed)
+        settings = plan.make_plan(self, data, self._mix, seed)
+        ensemble = fit_star(self.estimator, settings, data)
+        self.estimators_ = [*self._frozen_members(), *ensemble.members]
+        self.weights_ = ensemble.weights
+        self.history_ = ensemble.history
+        self.hull_gap_ = ensemble.hull_gap
+        self._coding, self._intervals = ensemble.coding, None
+        if (predicted := ensemble.out_of_fold) is not None:
+            held = ~np.isnan(predicted[:, 0])
+            self.oof_prediction_ = data.coding.shaped(predicted)
+            scored = data.y[held], predicted[held], data.weight[held]
+            self.oof_score_ = self._score(*scored)
+            if self._mix == "values":
+                self._intervals = Intervals.fit(data, predicted, seed)
+
+    def _make_data(
+        self, X: Any, y: Any, sample_weight: Any, groups: Any, seed: int
+    ) -> plan.StarData:
+        """Check the user's data, make the folds, and run any frozen members."""
+        from skboost._seeding import seeded
+
+        cells = rows.as_rows(X)
+        labels, coding, targets = self._read_targets(cells, y)
+        self._check_columns(X, reset=True)
+        if self.estimator is None:
+            if isinstance(cells, dict):
+                raise ValueError(
+                    "X is a dict of named inputs, which only your own net can take. "
+                    "Pass it as estimator, or make X one array or DataFrame."
+                )
+            coding = replace(coding, columns=ColumnKinds.find(X, cells))
+        numbers, n_rows = coding.numbers(cells), len(targets)
+        weight = rows.as_weights(sample_weight, n_rows)
+        groups = None if groups is None else rows.as_vector(groups, n_rows, "groups")
+        cv = plan.resolve_cv(self)
+        folds = make_folds(cv, numbers, targets, labels, weight, groups, seed)
+        frozen = np.empty((len(self._frozen_members()), n_rows, coding.n_outputs))
+        for index, member in enumerate(self._frozen_members()):
+            with seeded(0):
+                frozen[index] = frozen_outputs(member, X, numbers, coding, index)
+        return plan.StarData(coding, numbers, targets, weight, groups, folds, frozen)
+
+    @rows.numpy_only
+    def _read_targets(self, X: rows.RowArrays, y: Any) -> tuple[Array, Coding, Array]:
+        """Return the checked y, a coding that knows its classes, and the encoded y."""
+        labels = validate_data(self, y=y, multi_output=self._mix == "values")
+        check_consistent_length(*rows.parts(X), labels)
+        return labels, *self._encode(rows.row_shape(X), labels)
+
+    def _check_columns(self, X: Any, *, reset: bool) -> None:
+        if not rows.is_named(X):
+            validate_data(self, X, skip_check_array=True, reset=reset)
+
+    def _frozen_members(self) -> list[FrozenEstimator]:
+        return [] if isinstance(self.members, str) else list(self.members)
+
+    @abstractmethod
+    def _encode(self, shape: Any, y: Array) -> tuple[Coding, Array]:
+        """Return the coding, and the targets as 2-D values or as class indices."""
+
+    @abstractmethod
+    def _resolve_mix(self) -> str:
+        """Name what is averaged: "values", "logits" or "probabilities"."""
+
+    @abstractmethod
+    def _score(self, y: Array, predicted: Array, weight: Array) -> float:
+        """Return what ``score`` would, for encoded targets and out-of-fold outputs."""
+
+    def _predict(self, X: Any, finish: Callable[[Any, Array, Array], Array]) -> Array:
+        """Return ``finish(numbers, outputs, weights)``, joined over blocks of rows.
+
+        ``numbers`` is a block's rows. ``outputs`` has the shape (n_used, n_rows,
+        n_outputs), for the members whose ``weights`` are above zero.
+        """
+        check_is_fitted(self)
+        coding, used = self._coding, np.flatnonzero(self.weights_).tolist()
+
+        def of_block(block: Any) -> Array:
+            cells = rows.as_rows(block)
+            self._check_columns(block, reset=False)
+            numbers = coding.numbers(cells)
+            inputs, outputs = coding.net_inputs(numbers), []
+            for index in used:
+                if isinstance(member := self.estimators_[index], Member):
+                    output = member.run(inputs if member.is_net else numbers)
+                else:
+                    output = frozen_outputs(member, block, numbers, coding, index)
+                outputs.append(check_finite(output, index))
+            return finish(numbers, np.array(outputs), self.weights_[used])
+
+        # A frozen model is handed X whole, as it was in fit.
+        is_frozen = not isinstance(self.estimators_[0], Member)
+        return rows.in_blocks(of_block, X, None if is_frozen else coding.block_size)
+
+    def __sklearn_is_fitted__(self) -> bool:
+        return hasattr(self, "estimators_")
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.three_d_array = True
+        tags.input_tags.allow_nan = self.estimator is None
+        return tags
 
 
 class StarEnsembleRegressor(RegressorMixin, BaseStarEnsemble):
@@ -339,7 +549,7 @@ class StarEnsembleClassifier(ClassifierMixin, BaseStarEnsemble):
         return float(accuracy_score(y, predicted.argmax(axis=1), sample_weight=weight))
 
     def _resolve_mix(self) -> str:
-        check_option(self.mix, "mix", ("auto", "logits", "probabilities"))
+        plan.check_option(self.mix, "mix", ("auto", "logits", "probabilities"))
         if self.mix != "auto":
             return self.mix
         return "probabilities" if self.members == "snapshot" else "logits"

@@ -1,15 +1,21 @@
-"""Which rows each fold trains on, and which it holds out."""
+"""Which rows belong together, and the folds of cross-validation that respect them.
+
+A number of folds is stratified group k-fold. The estimators call ``make_folds`` once,
+and the nets, the trees and the intervals all use those folds.
+
+``X`` holds numbers. ``y`` is values of the shape (n_rows, n_outputs), or class indices
+of the shape (n_rows,). ``weight`` and ``groups`` have the shape (n_rows,).
+"""
 
 from dataclasses import dataclass
 from numbers import Integral
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from sklearn.model_selection import check_cv
 from sklearn.utils import check_scalar
 
-from skboost._star.hull import Array
-from skboost._star.rows import Rows, parts
+from skboost._star.rows import Array, RowArrays, number_distinct, parts
 from skboost._warnings import warn
 
 AUTO_FOLDS = 5
@@ -31,15 +37,45 @@ class Fold:
     held: Array
 
 
-def make_folds(
-    cv: Any, X: Rows, y: Array, labels: Any, weight: Array, groups: Any, seed: int
-) -> list[Fold]:
-    """Return the folds of ``cv``; a splitter sees ``labels``, the user's own y.
+@dataclass(frozen=True)
+class MergedRows:
+    """The training rows of a table with their copies merged, in sorted order.
 
-    ``y`` holds class indices, or values in two dimensions.
+    So neither the order of X matters to a model that trains on them, nor whether a row
+    is repeated or weighted. ``X`` has the shape (n_merged, n_columns). ``weight`` has
+    the shape (n_folds, n_merged), and is 0 where a fold does not train. ``rows`` has a
+    position of each among the user's rows, and ``groups`` numbers any groups.
     """
+
+    X: Array
+    y: Array
+    weight: Array
+    rows: Array
+    groups: Array | None
+
+    @classmethod
+    def find(
+        cls, X: Array, y: Array, weight: Array, folds: list[Fold], groups: Array | None
+    ) -> Self:
+        """Merge the rows that agree in ``X`` and ``y``, and add up their weights."""
+        number = number_distinct(X, y)
+        rows = np.unique(number, return_index=True)[1]
+        total = np.array(
+            [np.bincount(number[f.train], weight[f.train], len(rows)) for f in folds]
+        )
+        used = total.any(axis=0)
+        rows = rows[used]
+        if groups is not None:
+            groups = np.unique(groups[rows], return_inverse=True)[1]
+        return cls(X[rows], y[rows], total[:, used], rows, groups)
+
+
+def make_folds(
+    cv: Any, X: RowArrays, y: Array, labels: Any, weight: Array, groups: Any, seed: int
+) -> list[Fold]:
+    """Return the folds of ``cv``. A splitter sees ``labels``, the user's own y."""
     if isinstance(cv, str | Integral):
-        folds = _deal(cv, X, y, weight, groups, seed)
+        folds = _random_folds(cv, X, y, weight, groups, seed)
     elif cv is not None:
         splits = check_cv(cv).split(parts(X)[0], labels, groups)
         folds = [_checked(train, held, weight, groups) for train, held in splits]
@@ -52,15 +88,9 @@ def make_folds(
     return folds or [Fold(np.arange(len(y)), np.arange(0))]
 
 
-def number_distinct(*arrays: Array) -> Array:
-    """Give equal rows one number, which does not depend on the order of the rows."""
-    table = np.hstack([array.reshape(len(array), -1) for array in arrays])
-    if table.dtype.kind == "f":
-        table[np.isnan(table)] = np.inf  # NaN would not equal itself
-    return np.unique(table, axis=0, return_inverse=True)[1].ravel()
-
-
-def effective_size(X: Rows, y: Array, weight: Array, groups: Array | None) -> float:
+def effective_size(
+    X: RowArrays, y: Array, weight: Array, groups: Array | None
+) -> float:
     """Return how many independent rows of equal weight these rows are worth.
 
     This is Kish's effective sample size, ``sum(w)**2 / sum(w**2)``, over the total
@@ -92,13 +122,13 @@ def _is_discrete(same_x: Array, y: Array) -> bool:
     return bool(repeated[same_x].mean() >= DISCRETE_SHARE)
 
 
-def _deal(
-    cv: Any, X: Rows, y: Array, weight: Array, groups: Array | None, seed: int
+def _random_folds(
+    cv: Any, X: RowArrays, y: Array, weight: Array, groups: Array | None, seed: int
 ) -> list[Fold]:
-    """Deal the groups to the folds at random, and evenly for each class.
+    """Assign the groups to the folds at random, and evenly for each class.
 
     Without ``groups``, the rows with the same X are one, so that no copy leaks. But in
-    a discrete table each row goes its own way. New rows have the same X there, so
+    a discrete table each row is its own group: new rows will have the same X there, so
     every fold must learn it.
     """
     group, what = number_distinct(*parts(X)), "distinct row(s)"
@@ -129,6 +159,7 @@ def _deal(
 
 
 def _checked(train: Any, held: Any, weight: Array, groups: Array | None) -> Fold:
+    """Return one of the user's splits as a fold, or say what is wrong with it."""
     positions = np.arange(len(weight))
     try:
         fold = Fold(positions[np.asarray(train)], positions[np.asarray(held)])

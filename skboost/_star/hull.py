@@ -1,26 +1,30 @@
-"""The exact best convex combination of fixed predictions.
+"""The exact best convex combination of fixed predictions, as in stacking.
 
-Predictions have the shape (n_members, n_rows, n_outputs). A classifier's are
-log-probabilities.
+Squared error is one non-negative least squares problem. Log loss takes damped Newton
+steps, each of which is such a problem. ``procedure`` fits the ensemble's weights here,
+``trees`` asks how much the trees help, and every member mixes its folds here.
+
+``predictions`` have the shape (n_members, n_rows, n_outputs), and a classifier's are
+log-probabilities. ``targets`` are values of the shape (n_rows, n_outputs), or class
+indices of the shape (n_rows,). ``mix`` names what is averaged: "values", "logits" or
+"probabilities".
 """
 
 from collections.abc import Callable
-from typing import Any, TypeAlias
 
 import numpy as np
-from numpy.typing import NDArray
 from scipy.optimize import nnls
 from scipy.special import log_softmax, logsumexp
 
-Array: TypeAlias = NDArray[Any]
+from skboost._star.rows import Array
 
 MAX_NEWTON_STEPS = 100
 # Stop when no point of the hull can be better than this, in mean log loss.
-GAP_TOLERANCE = 1e-10
+DUALITY_GAP_TOLERANCE = 1e-10
 
 
 def mix_predictions(predictions: Array, weights: Array, mix: str) -> Array:
-    """Combine "values", "logits" or "probabilities" in the predictions' precision."""
+    """Return the mixture, of shape (n_rows, n_outputs), in the predictions' dtype."""
     weights = weights.astype(predictions.dtype)[:, None, None]
     if mix == "probabilities":
         return logsumexp(predictions, axis=0, b=weights)
@@ -37,7 +41,7 @@ def mix_equally(predictions: list[Array], mix: str) -> Array:
 def risk(
     prediction: Array, targets: Array, mix: str, row_weights: Array | None = None
 ) -> float:
-    """Return the mean squared error of values, or the log loss of class indices."""
+    """Return the mean squared error or log loss of (n_rows, n_outputs) predictions."""
     if mix == "values":
         losses = np.mean((prediction - targets) ** 2, axis=1)
     else:
@@ -48,7 +52,7 @@ def risk(
 def best_weights(
     predictions: Array, targets: Array, mix: str, row_weights: Array | None = None
 ) -> Array:
-    """Return the weights on the simplex with the least risk."""
+    """Return the weights on the simplex with the least risk, of shape (n_members,)."""
     n_members, n_rows = predictions.shape[:2]
     share = np.ones(n_rows) if row_weights is None else row_weights
     share = share / share.sum()
@@ -85,7 +89,7 @@ def _nearest_to_origin(points: Array) -> Array:
     lengths = np.linalg.norm(triangle, axis=0)
     if lengths.min() == 0:
         return (lengths == 0) / np.sum(lengths == 0)
-    # Unit columns keep one wild member from hiding the differences of the others.
+    # Unit columns keep one diverged member from hiding the differences of the others.
     scale = lengths.min() / lengths
     system = np.vstack([triangle / lengths, scale])
     goal = np.r_[np.zeros(len(triangle)), 1.0]
@@ -104,10 +108,10 @@ def _newton(
     for _ in range(MAX_NEWTON_STEPS):
         gradient, hessian = derivatives(weights)
         gradient = gradient - gradient @ weights
-        if (gap := -gradient.min()) <= GAP_TOLERANCE:
+        if (duality_gap := -gradient.min()) <= DUALITY_GAP_TOLERANCE:
             break
-        # Damping that fades with the gap copes with identical members.
-        damping = 1e-2 * gap + 1e-12 * (np.diag(hessian) + 1)
+        # Damping that fades near the optimum copes with identical members.
+        damping = 1e-2 * duality_gap + 1e-12 * (np.diag(hessian) + 1)
         # Adding 1 everywhere conditions the model, and no step on the simplex feels it.
         root = np.linalg.cholesky(hessian + 1 + np.diag(damping)).T
         centre = root @ weights - np.linalg.solve(root.T, gradient)

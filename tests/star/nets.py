@@ -62,3 +62,8 @@ def classifier(net=None, **parameters):
     return StarEnsembleClassifier(
         net, **{"n_members": 2, "random_state": 0} | parameters
     )
+
+
+def brief(kind=StarEnsembleRegressor, **parameters):
+    settings = {"n_members": 2, "epochs_per_member": 1, "star_epochs": 0, "cv": 2}
+    return kind(random_state=0, **settings | parameters)

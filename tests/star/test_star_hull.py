@@ -69,7 +69,7 @@ def test_a_rows_weight_repeats_it(mix):
 
 
 @pytest.mark.parametrize("unit", [1e-12, 1, 1e12])
-def test_a_target_inside_the_hull_is_recovered_beside_a_wild_member(unit):
+def test_a_target_inside_the_hull_is_recovered_beside_a_diverged_member(unit):
     members = unit * np.random.default_rng(0).normal(size=(4, 50, 1))
     members[3] *= 1e9
     truth = np.array([0.2, 0.5, 0.3, 0])

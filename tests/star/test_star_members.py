@@ -68,16 +68,16 @@ def test_skops_stores_it(models):
 def test_numpy_and_the_torch_module_agree(models):
     for model in models:
         net, coding = model.estimators_[-1], model.estimators_[-1].coding
-        features = coding.inputs.apply(coding.numbers(TABLE.to_numpy()))
+        features = coding.net_inputs(coding.numbers(TABLE.to_numpy()))
         output = net.module(torch.tensor(features).float()).detach().numpy()
-        assert_allclose(coding.outputs.undo(output), net.outputs(TABLE), atol=1e-5)
+        assert_allclose(coding.scaling.undo(output), net.outputs(TABLE), atol=1e-5)
 
 
 @pytest.mark.filterwarnings("ignore:X does not have valid feature names")
 def test_blocks_change_nothing(models, monkeypatch):
     expected = outputs(models), models[0].predict(TABLE, return_std=True)
-    monkeypatch.setattr("skboost._star.predictor.BLOCK_CELLS", 70_000)
-    assert 200 < models[0].estimators_[0].block_size < 300
+    monkeypatch.setattr("skboost._star.members.BLOCK_CELLS", 70_000)
+    assert 200 < models[0].estimators_[0].coding.block_size < 300
     for rows in (
         TABLE.set_axis(np.arange(600)[::-1] / 2),
         pl.DataFrame(TABLE.to_dict("list")),
@@ -89,7 +89,7 @@ def test_blocks_change_nothing(models, monkeypatch):
 
 
 def test_memory_does_not_grow_with_the_rows(monkeypatch):
-    monkeypatch.setattr("skboost._star.predictor.BLOCK_CELLS", 2**18)
+    monkeypatch.setattr("skboost._star.members.BLOCK_CELLS", 2**18)
     model = StarEnsembleRegressor(cv=2, **BRIEF).fit(X, VALUES)
     rows = _rng.normal(size=(20_000, 4))
     tracemalloc.start()

@@ -1,13 +1,17 @@
-"""Time Star beside plain skorch and torchensemble. Keep the machine otherwise idle."""
+"""Time Star beside plain skorch and torchensemble. Keep the machine otherwise idle.
+
+Usage: python -m benchmarks.star.own_net_speed
+"""
 
 from functools import partial
 
 import numpy as np
 import torch
-from report import print_header, print_row, seconds
 from sklearn.base import clone
-from star_methods import image_net, star, table_net
-from star_rivals import TorchEnsemble
+
+from benchmarks.report import print_header, print_row, seconds
+from benchmarks.star.methods import image_net, star, table_net
+from benchmarks.star.net_rivals import TorchEnsemble
 
 rng = np.random.default_rng(0)
 TABLE = np.float32(rng.normal(size=(1000, 13))), np.float32(rng.normal(size=(1000, 1)))

@@ -1,8 +1,8 @@
 """Star's 90% intervals against others, and what a million predictions cost.
 
-Usage: python benchmarks/star_serving.py FOLDER
+Usage: python -m benchmarks.star.intervals FOLDER
 
-It shares FOLDER with star_default.py, and needs ``pip install mapie``.
+It shares FOLDER with defaults.py, and needs ``pip install mapie``.
 """
 
 import pickle
@@ -14,20 +14,27 @@ from functools import partial
 import numpy as np
 import pandas as pd
 import torch
-from mapie.regression import CrossConformalRegressor
-from report import mean_and_spread, peak_bytes, print_header, print_row, seconds
 from scipy.stats import gmean
 from sklearn.datasets import make_friedman1
 from sklearn.ensemble import HistGradientBoostingRegressor
 from sklearn.model_selection import KFold
-from star_default import measure
-from star_results import cached, gmean_and_spread, judge_intervals
-from star_tables import FURTHER, REGRESSION, seeds_of
 
+from benchmarks.report import (
+    mean_and_spread,
+    peak_bytes,
+    print_header,
+    print_row,
+    seconds,
+)
+from benchmarks.star.defaults import measure
+from benchmarks.star.results import cached, gmean_and_spread, judge_intervals
+from benchmarks.star.tables import FURTHER, REGRESSION, seeds_of
 from skboost import StarEnsembleRegressor
 
 
 def cross_conformal(X, y, X_test, seed):
+    from mapie.regression import CrossConformalRegressor
+
     trees = HistGradientBoostingRegressor(random_state=seed)
     folds = KFold(5, shuffle=True, random_state=seed)
     model = CrossConformalRegressor(trees, confidence_level=0.9, cv=folds)

@@ -7,9 +7,9 @@ these regressors do not use.
 from contextlib import redirect_stdout
 
 import torch
-from star_methods import mlp
 from torch.utils.data import DataLoader, TensorDataset
-from torchensemble import SnapshotEnsembleRegressor, VotingRegressor
+
+from benchmarks.star.methods import mlp
 
 
 class Block(torch.nn.Module):
@@ -27,6 +27,8 @@ class TorchEnsemble:
         self.epochs = epochs_per_member * (n_members if snapshots else 1)
 
     def fit(self, X, y):
+        from torchensemble import SnapshotEnsembleRegressor, VotingRegressor
+
         kind = SnapshotEnsembleRegressor if self.snapshots else VotingRegressor
         self.model = kind(Block, self.n_members, {"n_inputs": X.shape[1]}, cuda=False)
         self.model.set_optimizer("Adam", lr=0.01, fused=True)

@@ -45,7 +45,7 @@ def quick(**parameters):
     )
 
 
-def test_skew_gaps_strings_and_categories():
+def test_skew_missing_values_strings_and_categories():
     table = TABLE.copy()
     model = StarEnsembleRegressor(random_state=0).fit(table[:300], PRICE[:300])
     assert model.score(table[300:], PRICE[300:]) > 0.97
@@ -135,10 +135,10 @@ def test_what_a_table_may_not_hold_is_named():
 
 
 def test_the_device_of_a_with_block_is_found(monkeypatch):
-    def stop(sample, coding, mix, device, *rest):
-        raise InterruptedError(device.type)
+    def stop(job, *rest):
+        raise InterruptedError(job.device.type)
 
-    monkeypatch.setattr("skboost._star.default_fit.FoldTrainer", stop)
+    monkeypatch.setattr("skboost._star.default_training.DefaultNetTrainer", stop)
     # As before torch 2.8.
     monkeypatch.setattr(torch, "get_default_device", lambda: torch.device("cpu"))
     with torch.device("meta"), pytest.raises(InterruptedError, match="meta"):

@@ -8,7 +8,6 @@ from sklearn.frozen import FrozenEstimator
 from sklearn.linear_model import Ridge
 
 from skboost import StarEnsembleClassifier, StarEnsembleRegressor
-from skboost._star.trees import Trees
 from skboost.plotting import StarWeightsDisplay
 
 BRIEF = QUICK | {"epochs_per_member": 1, "star_epochs": 1}
@@ -38,7 +37,7 @@ def brief(**parameters):
 )
 def test_which_member_is_trees(model, expected):
     model.fit(X, VALUES)
-    assert [isinstance(member, Trees) for member in model.estimators_] == expected
+    assert ["Trees" in repr(member) for member in model.estimators_] == expected
     assert hasattr(model, "oof_score_") == (model.cv is not None)
     each = [member.predict(X) for member in model.estimators_]
     assert_allclose(model.weights_ @ each, model.predict(X))
@@ -95,7 +94,7 @@ def test_trees_count_the_weights_and_take_images_beside_your_own_net():
 
 
 def test_a_large_table_gets_fewer_epochs_and_larger_trees(monkeypatch):
-    monkeypatch.setattr("skboost._star.default_fit.MANY_ROWS", 10)
+    monkeypatch.setattr("skboost._star.default_training.MANY_ROWS", 10)
     rows = np.random.default_rng(0).normal(size=(1000, 1))
     model = StarEnsembleRegressor(n_members=3, cv=2, random_state=0)
     epochs, leaves = [], []

@@ -8,6 +8,7 @@ from nets import (
     QUICK,
     VALUES,
     X,
+    classification_net,
     classifier,
     mlp,
     regression_net,
@@ -19,10 +20,10 @@ from sklearn.frozen import FrozenEstimator
 from sklearn.linear_model import Ridge
 from sklearn.metrics import accuracy_score, r2_score
 from sklearn.model_selection import GroupKFold, KFold, PredefinedSplit, ShuffleSplit
+from skorch import callbacks
 from skorch.dataset import ValidSplit
 
 from skboost import StarEnsembleClassifier, StarEnsembleRegressor
-from skboost._star.folds import make_folds
 from skboost.plotting import StarHistoryDisplay
 
 ROWS = np.arange(len(X))
@@ -114,10 +115,15 @@ def test_groups_and_copies_are_held_out_together(cv):
 
 
 def test_a_number_of_folds_is_stratified():
-    y = (ROWS < 5) * 1
-    folds = make_folds(5, X, y, y, np.ones(len(y)), None, 0)
-    assert [y[fold.held].sum() for fold in folds] == [1] * 5
-    assert_array_equal(np.sort(np.concatenate([f.held for f in folds])), ROWS)
+    class Counted(callbacks.Callback):
+        def on_train_begin(self, net, X, y):
+            seen.append((len(y), y.sum()))
+
+    seen, net = [], classification_net(module__n_outputs=2, callbacks=[Counted()])
+    classifier(net, n_members=1, star_epochs=0, cv=5).fit(X, (ROWS < 5) * 1)
+    sizes, rare = np.transpose(seen)
+    assert rare.tolist() == [4] * 5
+    assert sizes.sum() == 4 * len(X)
 
 
 def test_rows_held_out_twice_or_never():

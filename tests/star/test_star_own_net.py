@@ -1,17 +1,11 @@
 """The user's net is honoured, never changed, and its traps are handled."""
 
-import pickle
-import random
-import sys
-from concurrent.futures import ThreadPoolExecutor
-
 import numpy as np
 import pandas as pd
 import pytest
 import torch
 from nets import (
     LABELS,
-    QUICK,
     VALUES,
     YES_NO,
     X,
@@ -102,19 +96,6 @@ def test_several_outputs():
     assert model.predict(X, return_std=True)[1].shape == y.shape
 
 
-def test_images_and_batch_norm_with_a_last_batch_of_one_row():
-    def convolutional():
-        return nn.Sequential(
-            nn.Conv2d(1, 8, 2), nn.Flatten(), nn.BatchNorm1d(8), nn.Linear(8, 3)
-        )
-
-    images = X.reshape(-1, 1, 2, 2)
-    model = classifier(classification_net(convolutional)).fit(images, LABELS)
-    assert model.score(images, LABELS) > 0.85
-    with pytest.raises(ValueError, match=r"had \(1, 2, 2\) in fit"):
-        model.predict(images[:, :, :1])
-
-
 @pytest.mark.parametrize("dtype", [np.int64, np.uint8, np.float64])
 def test_integer_ids(dtype):
     ids = np.random.default_rng(0).integers(0, 9, (200, 2)).astype(dtype)
@@ -165,55 +146,6 @@ def test_a_dataset_or_loader_is_told_what_to_pass(wrap):
         regressor().fit(X, VALUES).predict(rows)
 
 
-class WithExtras(nn.Linear):
-    def forward(self, X):
-        return super().forward(X), X
-
-
-def test_double_modules_with_several_outputs_and_lbfgs():
-    def loss():
-        return lambda outputs, y: nn.functional.mse_loss(outputs[0], y)
-
-    net = regression_net(
-        WithExtras(4, 1).double(), criterion=loss, optimizer=torch.optim.LBFGS
-    )
-    model = regressor(net.set_params(batch_size=-1, lr=1.0)).fit(X, X[:, 0])
-    assert_allclose(model.predict(X), X[:, 0], atol=1e-3)
-
-
-def test_the_criterion_is_the_nets():
-    skewed = np.where(np.arange(len(X)) % 4, 0.0, 8.0)  # median 0, mean 2
-    for criterion, centre in ((nn.L1Loss, 0), (nn.MSELoss, 2)):
-        model = regressor(regression_net(criterion=criterion, max_epochs=8)).fit(
-            0 * X, skewed
-        )
-        assert model.predict(0 * X)[0] == pytest.approx(centre, abs=0.3)
-
-
-@pytest.mark.parametrize(
-    ("options", "sizes"),
-    [
-        ({"batch_size": 50}, [50, 50, 29]),
-        ({"batch_size": 64}, [64, 65]),
-        (
-            {"iterator_train__batch_size": 50, "iterator_train__drop_last": True},
-            [50, 50],
-        ),
-        ({"batch_size": -1, "iterator_train__shuffle": False}, [129]),
-    ],
-)
-def test_callbacks_see_the_nets_batches(options, sizes):
-    seen = []
-
-    class Spy(callbacks.Callback):
-        def on_batch_begin(self, net, batch, **_):
-            seen.append(batch[0])
-
-    regressor(regression_net(callbacks=[Spy()], **options)).fit(X, VALUES)
-    assert [len(batch) for batch in seen] == sizes * 12
-    assert np.allclose(seen[0], X[: sizes[0]]) == ("iterator_train__shuffle" in options)
-
-
 def test_the_default_split_is_dropped_aloud():
     with pytest.warns(UserWarning, match="default train_split"):
         model = regressor(regression_net(train_split=ValidSplit(5))).fit(X, VALUES)
@@ -241,16 +173,6 @@ def test_early_stopping_ends_one_member():
     assert error == pytest.approx(model.history_[0]["valid_loss"], rel=1e-4)
 
 
-def test_ctrl_c_stops_the_fit_beside_early_stopping():
-    class Interrupt(callbacks.Callback):
-        def on_epoch_end(self, net, **_):
-            raise KeyboardInterrupt
-
-    net = regression_net(callbacks=[callbacks.EarlyStopping("train_loss"), Interrupt()])
-    with pytest.raises(KeyboardInterrupt):
-        regressor(net).fit(X, VALUES)
-
-
 def test_a_scheduler_serves_independent_members_only():
     scheduler = callbacks.LRScheduler("StepLR", step_size=2, gamma=0.5)
     net = regression_net(
@@ -276,17 +198,6 @@ def test_a_shuffling_prediction_loader_misaligns_nothing():
     assert model.score(X, VALUES) > 0.8
 
 
-def test_callbacks_may_predict_and_rebuild_the_module():
-    def sized(input_dim=1):
-        return nn.Linear(input_dim, 1)
-
-    scoring = callbacks.EpochScoring("r2", on_train=True, use_caching=False)
-    net = regression_net(
-        sized, callbacks=[callbacks.InputShapeSetter(), scoring], max_epochs=9
-    )
-    assert regressor(net).fit(X, VALUES).history_[-1]["r2"] > 0.8
-
-
 def test_a_fitted_skorch_net_can_be_a_member():
     net = regression_net().fit(np.float32(X), np.float32(VALUES[:, None]))
     assert (
@@ -294,89 +205,6 @@ def test_a_fitted_skorch_net_can_be_a_member():
     )
     with pytest.warns(UserWarning, match="already fitted"):
         regressor(net).fit(X, VALUES)
-
-
-def generator_states():
-    numpy_state = pickle.dumps(np.random.get_state())  # noqa: NPY002
-    return random.getstate(), numpy_state, torch.get_rng_state().tolist()
-
-
-@pytest.mark.parametrize("members", ["snapshot", "independent"])
-@pytest.mark.parametrize("seed", [0, None])
-def test_the_net_the_data_and_the_generators_are_left_as_found(members, seed):
-    module = nn.Sequential(nn.ReLU(inplace=True), nn.Linear(4, 1), nn.Dropout())
-    net, rows = regression_net(module, train_split=ValidSplit(0.2)), np.float32(X)
-    weight, states = module[1].weight.clone(), generator_states()
-    regressor(net, members=members, random_state=seed).fit(rows, VALUES).predict(rows)
-    assert torch.equal(module[1].weight, weight)
-    assert generator_states() == states
-    assert_array_equal(rows, np.float32(X))
-    assert not net.initialized_
-
-
-@pytest.mark.parametrize("kind", ["default", "own", "frozen"])
-def test_predict_touches_no_global_generator(kind, monkeypatch):
-    model = regressor(cv=2)
-    if kind == "default":
-        model.set_params(estimator=None, **QUICK)
-    elif kind == "frozen":
-        net = regression_net(verbose=0).fit(np.float32(X), np.float32(VALUES[:, None]))
-        model.set_params(members=[FrozenEstimator(net)])
-    states = generator_states()
-    expected = model.fit(X, VALUES).predict(X)
-    # Putting a state back would undo the draws that other threads made meanwhile.
-    for module, name in (
-        (random, "setstate"),
-        (np.random, "set_state"),
-        (torch, "set_rng_state"),
-    ):
-        monkeypatch.delattr(module, name)
-    with ThreadPoolExecutor(2) as pool:
-        assert_array_equal([*pool.map(model.predict, [X] * 4)], [expected] * 4)
-    assert generator_states() == states
-
-
-def test_a_fit_that_raises_changes_nothing():
-    model, frame = regressor(), pd.DataFrame(X[:, :2], columns=["a", "b"])
-    with pytest.raises(FloatingPointError):
-        model.fit(frame, 1e30 * VALUES)
-    assert vars(model).keys() == vars(regressor()).keys()
-    expected = model.set_params(cv=2).fit(X, VALUES).predict(X), model.oof_score_
-    with pytest.raises(FloatingPointError):
-        model.fit(frame, 1e30 * VALUES)
-    assert_array_equal(model.predict(X), expected[0])
-    assert model.oof_score_ == expected[1]
-
-
-def test_identical_independent_members_are_reported():
-    net = regression_net(nn.Linear(4, 1), iterator_train__shuffle=False)
-    with pytest.warns(UserWarning, match="identical"):
-        regressor(net, members="independent").fit(X, VALUES)
-
-
-class Exp(nn.Module):
-    def forward(self, X):
-        return X.exp()
-
-
-def test_a_diverged_member_is_named():
-    net = regression_net(optimizer=torch.optim.SGD, lr=1e4)
-    with pytest.raises(FloatingPointError, match="Member 0 diverged"):
-        regressor(net).fit(X, VALUES)
-    with pytest.raises(FloatingPointError, match="The star net diverged"):
-        regressor(net, members=[FrozenEstimator(Ridge().fit(X, VALUES))]).fit(X, VALUES)
-    wild = FrozenEstimator(Ridge().fit(X, 1e6 * VALUES))
-    sound = FrozenEstimator(Ridge().fit(X, VALUES))
-    for members in [wild], [wild, sound]:
-        with pytest.raises(FloatingPointError, match="member 0 diverged"):
-            regressor(members=members, star_epochs=0).fit(X, VALUES)
-    model = regressor(members=[wild, sound], star_epochs=0, weights="exact")
-    with pytest.warns(UserWarning, match="member 0 diverged.*next to no weight"):
-        assert model.fit(X, VALUES).score(X, VALUES) >= sound.score(X, VALUES)
-    with pytest.raises(FloatingPointError, match="member 0 are not finite"):
-        regressor(regression_net(module__end=Exp), star_epochs=0).fit(
-            X, X[:, 0] ** 2
-        ).predict(1e6 * X)
 
 
 @pytest.mark.parametrize(
@@ -435,10 +263,3 @@ def test_a_diverged_member_is_named():
 def test_what_is_not_supported_is_named(model, message):
     with pytest.raises(ValueError, match=message):
         model.fit(X, (VALUES > 0) * 1)
-
-
-def test_a_missing_extra_is_named(monkeypatch):
-    model = regressor()
-    monkeypatch.setitem(sys.modules, "skorch", None)
-    with pytest.raises(ImportError, match="'torch' extra"):
-        model.fit(X, VALUES)

@@ -4,18 +4,25 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from nets import LABELS, VALUES, X, classifier, mlp, regression_net, regressor
+from nets import (
+    LABELS,
+    VALUES,
+    X,
+    classifier,
+    mlp,
+    regression_net,
+    regressor,
+)
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy.special import softmax
 from sklearn.datasets import load_diabetes
 from sklearn.frozen import FrozenEstimator
-from sklearn.linear_model import LinearRegression, LogisticRegression
+from sklearn.linear_model import LinearRegression, LogisticRegression, Ridge
 from sklearn.metrics import log_loss, mean_squared_error
 from sklearn.tree import DecisionTreeClassifier, DecisionTreeRegressor
 from torch import nn
 
 from skboost import StarEnsembleRegressor
-from skboost._star.joint import Mixture
 
 
 def frozen(y, *models):
@@ -105,24 +112,6 @@ def test_under_uniform_weights_the_star_net_fits_the_residual_even_with_sgd():
     assert_allclose(model.estimators_[-1].predict(X), 10 * X[:, 0] - 9, atol=0.2)
 
 
-def test_weights_learn_as_torchs_adam_would():
-    rng = np.random.default_rng(0)
-    cached, own, y = (
-        torch.tensor(rng.normal(size=s)) for s in ((3, 9, 1), (9, 1), (9, 1))
-    )
-    mixture = Mixture(cached.numpy(), "values", learn=True)
-    logits = torch.zeros(4, dtype=torch.float64, requires_grad=True)
-    adam = torch.optim.Adam([logits], lr=0.02)
-    for _ in range(30):
-        nn.MSELoss()(mixture(own, torch.arange(9)), y).backward()
-        mixture.step(0.02)
-        adam.zero_grad()
-        mixed = torch.tensordot(logits.softmax(0), torch.cat([cached, own[None]]), 1)
-        nn.MSELoss()(mixed, y).backward()
-        adam.step()
-    assert_allclose(mixture.weights, logits.softmax(0).detach())
-
-
 def test_members_predict_once_and_without_dropout():
     calls = []
 
@@ -153,3 +142,34 @@ def test_the_default_net_takes_unscaled_tables():
     rows = rows * np.logspace(-6, 6, 10) + 1e3
     model.fit(rows[:300], y[:300] * 1e-3 + 1e7)
     assert_allclose((model.predict(rows[300:]) - 1e7) * 1e3, expected, atol=0.1)
+
+
+def test_identical_independent_members_are_reported():
+    net = regression_net(nn.Linear(4, 1), iterator_train__shuffle=False)
+    with pytest.warns(UserWarning, match="identical"):
+        regressor(net, members="independent").fit(X, VALUES)
+
+
+class Exp(nn.Module):
+    def forward(self, X):
+        return X.exp()
+
+
+def test_a_diverged_member_is_named():
+    net = regression_net(optimizer=torch.optim.SGD, lr=1e4)
+    with pytest.raises(FloatingPointError, match="Member 0 diverged"):
+        regressor(net).fit(X, VALUES)
+    with pytest.raises(FloatingPointError, match="The star net diverged"):
+        regressor(net, members=[FrozenEstimator(Ridge().fit(X, VALUES))]).fit(X, VALUES)
+    wild = FrozenEstimator(Ridge().fit(X, 1e6 * VALUES))
+    sound = FrozenEstimator(Ridge().fit(X, VALUES))
+    for members in [wild], [wild, sound]:
+        with pytest.raises(FloatingPointError, match="member 0 diverged"):
+            regressor(members=members, star_epochs=0).fit(X, VALUES)
+    model = regressor(members=[wild, sound], star_epochs=0, weights="exact")
+    with pytest.warns(UserWarning, match="member 0 diverged.*next to no weight"):
+        assert model.fit(X, VALUES).score(X, VALUES) >= sound.score(X, VALUES)
+    with pytest.raises(FloatingPointError, match="member 0 are not finite"):
+        regressor(regression_net(module__end=Exp), star_epochs=0).fit(
+            X, X[:, 0] ** 2
+        ).predict(1e6 * X)

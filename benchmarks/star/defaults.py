@@ -1,6 +1,6 @@
 """Star's defaults against other models for tables, and what each of its parts brings.
 
-Usage: python benchmarks/star_default.py FOLDER
+Usage: python -m benchmarks.star.defaults FOLDER
 
 Each fit's result is kept in FOLDER, so a run that was stopped goes on where it was.
 """
@@ -13,14 +13,14 @@ from unittest.mock import patch
 
 import numpy as np
 import pandas as pd
-import star_table_rivals as rivals
 import torch
-from report import print_header, print_row
 from scipy.stats import gmean
 from sklearn.metrics import log_loss, mean_squared_error
-from star_results import cached, gmean_and_spread, judge_intervals
-from star_tables import CLASSIFICATION, FURTHER, LARGE, REGRESSION, seeds_of
 
+from benchmarks.report import print_header, print_row
+from benchmarks.star import table_rivals as rivals
+from benchmarks.star.results import cached, gmean_and_spread, judge_intervals
+from benchmarks.star.tables import CLASSIFICATION, FURTHER, LARGE, REGRESSION, seeds_of
 from skboost import StarEnsembleClassifier, StarEnsembleRegressor
 from skboost._star import procedure
 from skboost._star.hull import best_weights

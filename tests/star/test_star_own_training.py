@@ -1,4 +1,4 @@
-"""Weights of rows and of classes count in training, and in the hull."""
+"""The loop for a user's net: its batches, its criterion, and weights in the loss."""
 
 import numpy as np
 import pytest
@@ -19,11 +19,12 @@ from numpy.testing import assert_allclose
 from sklearn.base import clone
 from sklearn.dummy import DummyClassifier, DummyRegressor
 from sklearn.frozen import FrozenEstimator
-from skorch import NeuralNetBinaryClassifier
+from skorch import NeuralNetBinaryClassifier, callbacks
 from skorch.dataset import ValidSplit
 from torch import nn
 
 from skboost import StarEnsembleRegressor
+from skboost._star.own_training import Mixture
 
 TIMES = np.random.default_rng(0).integers(0, 4, len(X))
 
@@ -120,3 +121,104 @@ def test_the_criterions_class_weights_count_in_the_hull(net, settings):
 def test_bad_weights_are_named(weight, message):
     with pytest.raises(ValueError, match=message):
         regressor().fit(X, VALUES, weight)
+
+
+def test_images_and_batch_norm_with_a_last_batch_of_one_row():
+    def convolutional():
+        return nn.Sequential(
+            nn.Conv2d(1, 8, 2), nn.Flatten(), nn.BatchNorm1d(8), nn.Linear(8, 3)
+        )
+
+    images = X.reshape(-1, 1, 2, 2)
+    model = classifier(classification_net(convolutional)).fit(images, LABELS)
+    assert model.score(images, LABELS) > 0.85
+    with pytest.raises(ValueError, match=r"had \(1, 2, 2\) in fit"):
+        model.predict(images[:, :, :1])
+
+
+class WithExtras(nn.Linear):
+    def forward(self, X):
+        return super().forward(X), X
+
+
+def test_double_modules_with_several_outputs_and_lbfgs():
+    def loss():
+        return lambda outputs, y: nn.functional.mse_loss(outputs[0], y)
+
+    net = regression_net(
+        WithExtras(4, 1).double(), criterion=loss, optimizer=torch.optim.LBFGS
+    )
+    model = regressor(net.set_params(batch_size=-1, lr=1.0)).fit(X, X[:, 0])
+    assert_allclose(model.predict(X), X[:, 0], atol=1e-3)
+
+
+def test_the_criterion_is_the_nets():
+    skewed = np.where(np.arange(len(X)) % 4, 0.0, 8.0)  # median 0, mean 2
+    for criterion, centre in ((nn.L1Loss, 0), (nn.MSELoss, 2)):
+        model = regressor(regression_net(criterion=criterion, max_epochs=8)).fit(
+            0 * X, skewed
+        )
+        assert model.predict(0 * X)[0] == pytest.approx(centre, abs=0.3)
+
+
+@pytest.mark.parametrize(
+    ("options", "sizes"),
+    [
+        ({"batch_size": 50}, [50, 50, 29]),
+        ({"batch_size": 64}, [64, 65]),
+        (
+            {"iterator_train__batch_size": 50, "iterator_train__drop_last": True},
+            [50, 50],
+        ),
+        ({"batch_size": -1, "iterator_train__shuffle": False}, [129]),
+    ],
+)
+def test_callbacks_see_the_nets_batches(options, sizes):
+    seen = []
+
+    class Spy(callbacks.Callback):
+        def on_batch_begin(self, net, batch, **_):
+            seen.append(batch[0])
+
+    regressor(regression_net(callbacks=[Spy()], **options)).fit(X, VALUES)
+    assert [len(batch) for batch in seen] == sizes * 12
+    assert np.allclose(seen[0], X[: sizes[0]]) == ("iterator_train__shuffle" in options)
+
+
+def test_ctrl_c_stops_the_fit_beside_early_stopping():
+    class Interrupt(callbacks.Callback):
+        def on_epoch_end(self, net, **_):
+            raise KeyboardInterrupt
+
+    net = regression_net(callbacks=[callbacks.EarlyStopping("train_loss"), Interrupt()])
+    with pytest.raises(KeyboardInterrupt):
+        regressor(net).fit(X, VALUES)
+
+
+def test_callbacks_may_predict_and_rebuild_the_module():
+    def sized(input_dim=1):
+        return nn.Linear(input_dim, 1)
+
+    scoring = callbacks.EpochScoring("r2", on_train=True, use_caching=False)
+    net = regression_net(
+        sized, callbacks=[callbacks.InputShapeSetter(), scoring], max_epochs=9
+    )
+    assert regressor(net).fit(X, VALUES).history_[-1]["r2"] > 0.8
+
+
+def test_weights_learn_as_torchs_adam_would():
+    rng = np.random.default_rng(0)
+    cached, own, y = (
+        torch.tensor(rng.normal(size=s)) for s in ((3, 9, 1), (9, 1), (9, 1))
+    )
+    mixture = Mixture(cached.numpy(), "values", learn=True)
+    logits = torch.zeros(4, dtype=torch.float64, requires_grad=True)
+    adam = torch.optim.Adam([logits], lr=0.02)
+    for _ in range(30):
+        nn.MSELoss()(mixture(own, torch.arange(9)), y).backward()
+        mixture.step(0.02)
+        adam.zero_grad()
+        mixed = torch.tensordot(logits.softmax(0), torch.cat([cached, own[None]]), 1)
+        nn.MSELoss()(mixed, y).backward()
+        adam.step()
+    assert_allclose(mixture.weights, logits.softmax(0).detach())

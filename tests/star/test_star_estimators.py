@@ -2,11 +2,14 @@
 
 import os
 import pickle
+import random
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from distributed import Client
@@ -24,9 +27,12 @@ from nets import (
 from numpy.testing import assert_allclose, assert_array_equal
 from sklearn import config_context, ensemble
 from sklearn.base import clone
+from sklearn.frozen import FrozenEstimator
 from sklearn.model_selection import GridSearchCV, GroupKFold, KFold
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
+from skorch.dataset import ValidSplit
+from torch import nn
 
 BOTH = pytest.mark.parametrize(
     ("model", "y"), [(regressor(), VALUES), (classifier(), LABELS)], ids=["reg", "clf"]
@@ -162,3 +168,62 @@ def test_gpu_fit_matches_the_cpu_and_loads_without_a_gpu(y, members):
         env=os.environ | {"CUDA_VISIBLE_DEVICES": ""},
     )
     assert float(score) == pytest.approx(on_cpu.score(X, y), abs=0.01)
+
+
+def generator_states():
+    numpy_state = pickle.dumps(np.random.get_state())  # noqa: NPY002
+    return random.getstate(), numpy_state, torch.get_rng_state().tolist()
+
+
+@pytest.mark.parametrize("members", ["snapshot", "independent"])
+@pytest.mark.parametrize("seed", [0, None])
+def test_the_net_the_data_and_the_generators_are_left_as_found(members, seed):
+    module = nn.Sequential(nn.ReLU(inplace=True), nn.Linear(4, 1), nn.Dropout())
+    net, rows = regression_net(module, train_split=ValidSplit(0.2)), np.float32(X)
+    weight, states = module[1].weight.clone(), generator_states()
+    regressor(net, members=members, random_state=seed).fit(rows, VALUES).predict(rows)
+    assert torch.equal(module[1].weight, weight)
+    assert generator_states() == states
+    assert_array_equal(rows, np.float32(X))
+    assert not net.initialized_
+
+
+@pytest.mark.parametrize("kind", ["default", "own", "frozen"])
+def test_predict_touches_no_global_generator(kind, monkeypatch):
+    model = regressor(cv=2)
+    if kind == "default":
+        model.set_params(estimator=None, **QUICK)
+    elif kind == "frozen":
+        net = regression_net(verbose=0).fit(np.float32(X), np.float32(VALUES[:, None]))
+        model.set_params(members=[FrozenEstimator(net)])
+    states = generator_states()
+    expected = model.fit(X, VALUES).predict(X)
+    # Putting a state back would undo the draws that other threads made meanwhile.
+    for module, name in (
+        (random, "setstate"),
+        (np.random, "set_state"),
+        (torch, "set_rng_state"),
+    ):
+        monkeypatch.delattr(module, name)
+    with ThreadPoolExecutor(2) as pool:
+        assert_array_equal([*pool.map(model.predict, [X] * 4)], [expected] * 4)
+    assert generator_states() == states
+
+
+def test_a_fit_that_raises_changes_nothing():
+    model, frame = regressor(), pd.DataFrame(X[:, :2], columns=["a", "b"])
+    with pytest.raises(FloatingPointError):
+        model.fit(frame, 1e30 * VALUES)
+    assert vars(model).keys() == vars(regressor()).keys()
+    expected = model.set_params(cv=2).fit(X, VALUES).predict(X), model.oof_score_
+    with pytest.raises(FloatingPointError):
+        model.fit(frame, 1e30 * VALUES)
+    assert_array_equal(model.predict(X), expected[0])
+    assert model.oof_score_ == expected[1]
+
+
+def test_a_missing_extra_is_named(monkeypatch):
+    model = regressor()
+    monkeypatch.setitem(sys.modules, "skorch", None)
+    with pytest.raises(ImportError, match="'torch' extra"):
+        model.fit(X, VALUES)

@@ -1,0 +1,1 @@
+"""Star's benchmarks. Run each from the root, as ``python -m benchmarks.star.NAME``."""
