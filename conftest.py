@@ -24,11 +24,15 @@ def pytest_ignore_collect(collection_path):
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_call():
+    """Skip what needs torch there, or a converter that lags behind scikit-learn."""
     try:
         return (yield)
-    except ImportError as error:
-        if not HAS_TORCH and "torch" in str(error):
-            pytest.skip("This needs torch.")
+    except Exception as error:
+        cause = getattr(error, "failures", [error])[0]
+        cause = getattr(cause, "exc_info", (None, cause))[1]
+        lacking = re.search("torch|skorch|PassiveAggressive", str(cause))
+        if not HAS_TORCH and isinstance(cause, ImportError) and lacking:
+            pytest.skip(str(cause))
         raise
 
 

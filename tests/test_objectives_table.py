@@ -84,6 +84,9 @@ def fitted(library, name, classifier=False):
         kind, extra = XGBClassifier if classifier else XGBRegressor, {}
         if name == "reg:quantileerror":
             extra = {"quantile_alpha": np.array(LEVELS)}
+        if name == "reg:expectileerror":
+            pytest.importorskip("xgboost", "3.4")
+            extra = {"expectile_alpha": LEVEL}
         # The wrapper has no way to give bounds of times, so the name is set afterwards.
         first = None if name == "survival:aft" else objective
         model = kind(objective=first, n_estimators=3, n_jobs=1, **extra).fit(X, y)

@@ -17,6 +17,7 @@ _OBJECTIVES: dict[str, dict[str, Any]] = {
     "reg:squaredlogerror": record.OTHER_LOSS,
     "reg:absoluteerror": record.MEDIAN,
     "reg:quantileerror": {"loss": "quantile"},
+    "reg:expectileerror": {"loss": "expectile"},
     "reg:pseudohubererror": record.HUBER,
     "count:poisson": record.POISSON,
     "reg:gamma": record.GAMMA,
@@ -51,8 +52,13 @@ def read(model: Any) -> Objective:
     # The configuration names the default in place of a function.
     if callable(getattr(model, "objective", None)) and not fields:
         name, fields = "custom", record.OTHER_LOSS
+    levels = _numbers(
+        settings.get("quantile_alpha", settings.get("expectile_alpha", ""))
+    )
+    if "expectile" in name and len(levels) > 1:
+        fields = {"refusal": "its scores are the steps between its expectiles"}
     held: dict[str, Any] = {
-        "levels": _numbers(settings.get("quantile_alpha", "")),
+        "levels": levels,
         "power": float(settings.get("tweedie_variance_power", 0)),
         "positive_weight": float(settings.get("scale_pos_weight", 1)),
     }
