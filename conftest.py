@@ -17,7 +17,15 @@ def pytest_ignore_collect(collection_path):
         return None
     text = collection_path.read_text(encoding="utf-8")
     imports = r"^(>>> )?(import|from) (torch|skorch|skboost\.nn|nets)\b|>>> .*StarEns"
-    parts = {"star", "_star", "torch", "_torch", "released", "nn.py"}
+    parts = {
+        "star",
+        "_star",
+        "torch_models",
+        "_torch",
+        "torch_layer.py",
+        "released",
+        "nn.py",
+    }
     needs = re.search(imports, text, re.M) or parts & set(collection_path.parts[-3:])
     return True if needs else None
 

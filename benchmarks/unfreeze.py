@@ -17,7 +17,7 @@ from tails import SHIFTS, fit_head, pixels, resnet, shifted_images
 from torch import nn
 
 from skboost import LLBoostClassifier
-from skboost._llboost.heads.torch import deep, inputs, lessons, training
+from skboost._torch import deep, inputs, lessons, training
 from skboost.nn import boost_model
 
 N_PROTECTED, N_NEW, SEEDS = 3000, 600, range(3)

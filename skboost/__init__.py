@@ -1,14 +1,13 @@
 """LLBoost for trained linear heads, and Star ensembles of skorch nets."""
 
-from skboost._changes import ChangeReport, compare_models
+from skboost._compare.compare import compare_models
+from skboost._compare.report import ChangeReport
 from skboost._llboost.estimators import LLBoostClassifier, LLBoostRegressor
-from skboost._llboost.feature_subspace import FeatureSubspace
-from skboost._llboost.heads.linear.models import make_head
-from skboost._llboost.heads.trees.boosters import wrap_booster
+from skboost._llboost.linear.feature_subspace import FeatureSubspace
+from skboost._llboost.models.boosters import wrap_booster
+from skboost._llboost.models.linear_models import make_head
 from skboost._migrations import register_old_paths
 from skboost._star.estimators import StarEnsembleClassifier, StarEnsembleRegressor
-
-register_old_paths()
 
 __version__ = "0.1.0"
 
@@ -23,3 +22,5 @@ __all__ = [
     "make_head",
     "wrap_booster",
 ]
+
+register_old_paths()

@@ -18,20 +18,47 @@ import inspect
 import pkgutil
 import sys
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import cached_property, partial
 from importlib import import_module
 from types import ModuleType
 from typing import Any, TypeAlias
 
+import narwhals.stable.v2 as nw
 import numpy as np
 
 FORMAT = 4
 State: TypeAlias = dict[str, Any]
 
-# For each old module, its classes and where they are now, all below ``skboost``. Of a
-# package that is gone, list the package first, with no classes. A module that is still
-# there gets imported with skboost, so it must not need an extra such as torch.
-OLD_PATHS = {
+# For each old module, where it is now, or else where each of its classes is, all below
+# ``skboost``. A module that is still there gets imported with skboost, so it must not
+# need an extra such as torch.
+OLD_PATHS: dict[str, str | dict[str, str]] = {
+    "_changes": "_compare.report",
+    "_changes.report": "_compare.report",
+    "_llboost.feature_subspace": "_llboost.linear.feature_subspace",
+    "_llboost.heads.corrected": "_llboost.models.corrected",
+    "_llboost.heads.kernel.models": {
+        "CorrectedClassifier": "_llboost.models.corrected:CorrectedClassifier",
+        "CorrectedRegressor": "_llboost.models.corrected:CorrectedRegressor",
+        "Correction": "_llboost.kernel.features:Correction",
+    },
+    "_llboost.heads.kernel.points": "_llboost.kernel.features",
+    "_llboost.heads.linear": "_llboost.models.linear_models",
+    "_llboost.heads.linear.models": "_llboost.models.linear_models",
+    "_llboost.heads.linear.probing": "_llboost.linear.affine",
+    "_llboost.heads.objectives.record": "_llboost.core.objectives",
+    "_llboost.heads.probing": "_llboost.linear.affine",
+    "_llboost.heads.table": {"Columns": "_llboost.models.columns:ColumnReader"},
+    "_llboost.heads.trees.boosters": "_llboost.models.boosters",
+    "_llboost.heads.trees.reading": "_llboost.models.writer",
+    "_llboost.heads.trees.rules": "_llboost.trees.rules",
+    "_llboost.linear": {
+        name: f"_llboost.models.linear_models:{name}"
+        for name in ("LinearClassifier", "LinearRegressor", "logistic_link")
+    },
+    "_llboost.probing": "_llboost.linear.affine",
+    "_llboost.solvers.trees.tree": "_llboost.models.tree",
     "_star.bins": {"Bins": "_star.trees:TreeBins"},
     "_star.coding": {
         "Coding": "_star.members:Coding",
@@ -65,8 +92,10 @@ def register_old_paths() -> None:
         vars(module)["__getattr__"] = partial(_find_moved, name, classes)
 
 
-def _find_moved(module: str, classes: dict[str, str], name: str) -> Any:
-    if name not in classes:
+def _find_moved(module: str, classes: str | dict[str, str], name: str) -> Any:
+    if isinstance(classes, str) and not name.startswith("_"):
+        return _find(f"{classes}:{name}")
+    if isinstance(classes, str) or name not in classes:
         raise AttributeError(f"module {module!r} has no attribute {name!r}")
     return _find(classes[name])
 
@@ -101,6 +130,7 @@ class MigratesOnLoad:
                 f"This {type(self).__name__} was pickled in format {stored}, and this "
                 f"version of skboost reads up to {FORMAT}. Upgrade skboost."
             )
+        restore = getattr(super(), "__setstate__", vars(self).update)
         for old in range(stored, FORMAT):
             for kind in type(self).__mro__:
                 convert = CONVERSIONS[old].get(kind.__name__)
@@ -109,7 +139,7 @@ class MigratesOnLoad:
         for parameter in inspect.signature(type(self)).parameters.values():
             if parameter.default is not parameter.empty:
                 state.setdefault(parameter.name, parameter.default)
-        getattr(super(), "__setstate__", vars(self).update)(state)
+        restore(state)
 
 
 def _rename(_: Any, state: State, **new_names: str) -> None:
@@ -118,7 +148,81 @@ def _rename(_: Any, state: State, **new_names: str) -> None:
         state[new_names[old]] = state.pop(old)
 
 
-# Star. An object's parts are loaded, and so converted, before the object itself.
+# An object's parts are loaded, and so converted, before the object itself.
+
+
+def _llboost_3(_: Any, state: State) -> None:
+    """Add what a fit of any earlier format would have set."""
+    if "estimator_" in state:
+        for name in "change_rate_", "change_rate_bound_", "change_path_":
+            state.setdefault(name, None)
+        state |= {"n_trees_": 0, "rules_": ()} | state
+    if rounds := state.get("_rounds"):  # the pickle holds them, so later ones may too
+        checksum = _find("_llboost.roles:checksum")(state["protect"])
+        state["_rounds"] = rounds | {"checksum": checksum, "in_pickles": True}
+
+
+def _corrected_2(corrected: Any, state: State) -> None:
+    """Turn a correction of a whole Pipeline into a Pipeline with a corrected end."""
+    if state.pop("log", False):
+        state["response"] = "exp"
+    unwrapped = _find("_llboost.models.wrappers:unwrap")(state["model"], targets=False)
+    layers = unwrapped.layers
+    if unwrapped.thresholded is not None:  # which was corrected as a whole
+        layers = layers[: layers.index(unwrapped.thresholded) + 1]
+    if (outer := type(unwrapped)(layers)).steps:
+        state.pop("_sklearn_version", None)
+        last = type(corrected)(**state | {"model": outer.last})
+        pipeline = outer.around(last, copier=copy.copy)
+        corrected.__class__ = type(pipeline)
+        state.clear()
+        state |= pipeline.__getstate__()
+
+
+@dataclass
+class _ColumnsByType:
+    """Reads rows for format 2's kernels, which did not store which columns are text."""
+
+    names: tuple[str, ...] | None
+    words: list[list[str]]
+
+    def split(self, X: Any) -> tuple[Any, Any]:
+        table = _find("_llboost.models.columns:arranged")(X, self.names)
+        if not isinstance(table, nw.DataFrame):
+            numbers = _find("_utils.containers:as_dense")(table).astype(float)
+            return numbers, numbers[:, :0]
+        numeric, codes = [], list[list[int]]()
+        for column in table.iter_columns():
+            if column.dtype.is_numeric() or column.dtype == nw.Boolean:
+                numeric.append(column.cast(nw.Float64).to_numpy())
+            else:
+                index = {word: k for k, word in enumerate(self.words[len(codes)])}
+                text = np.where(column.is_null(), "", np.array(column.to_list(), str))
+                codes.append([index.get(word, -1) for word in text])
+        shape = -1, len(table)
+        return np.reshape(numeric, shape).T, np.reshape(codes, shape).T
+
+
+def _standardiser_2(_: Any, state: State) -> None:
+    names = state.pop("names", None)
+    if state.get("columns") is None:
+        words = [each.tolist() for each in state["categories"]]
+        state["columns"] = _ColumnsByType(names, words)
+        state["categories"] = [np.arange(len(each)) for each in words]
+
+
+def _tree_correction_3(_: Any, state: State) -> None:
+    """Rename the cuts' attribute. Those trees compared values in float32."""
+    reader = state["reader"].__dict__
+    del reader["zero_gaps"]
+    reader.update(fills={}, ordered=(), dtype=np.float32)
+    for each in state["trees"].rounds:
+        cuts = [cut for cut, _ in each.box]
+        for tree in each.trees:
+            vars(tree)["is_rule"] = each.row is not None
+            cuts += filter(None, tree.cuts)
+        for cut in cuts:
+            _rename(cut, vars(cut), gap_right="missing_right")
 
 
 def _star_module_1(member: Any, state: State) -> None:
@@ -211,16 +315,21 @@ CONVERSIONS: dict[int, dict[str, Callable[[Any, State], None]]] = {
     2: {
         "BaseStarEnsemble": _star_ensemble_2,
         "ColumnKinds": _star_columns_2,
+        "Corrected": _corrected_2,
         "FoldNets": _star_fold_nets_2,
         "ModuleMember": _star_module_2,
         "NetFeatures": _star_features_2,
+        "Standardiser": _standardiser_2,
     },
     3: {
+        "BaseLLBoost": _llboost_3,
         "Coding": _star_coding_3,
+        "Layout": partial(_rename, gap="missing_as", absent_is_gap="absent_is_missing"),
         "Intervals": _star_intervals_3,
         "NetFeatures": partial(
             _rename, has_gaps="has_missing", level_means="target_encoding"
         ),
         "TreeBins": partial(_rename, level_means="target_encoding"),
+        "TreeCorrection": _tree_correction_3,
     },
 }

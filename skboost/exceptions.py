@@ -1,9 +1,16 @@
 """The warning and the error that are particular to skboost."""
 
+import sys
+import warnings
+from types import FrameType
+
 from numpy import asarray, intp
 from numpy.typing import ArrayLike
 
 __all__ = ["ConflictError", "HeadKeptWarning"]
+
+# The libraries that stand between a user's call and ours.
+_LIBRARIES = {"skboost", "sklearn", "joblib", "contextlib"}
 
 
 class HeadKeptWarning(UserWarning):
@@ -46,3 +53,12 @@ class ConflictError(ValueError):
         super().__init__(message)
         self.rows = asarray(rows, dtype=intp)
         self.protected_rows = asarray(protected_rows, dtype=intp)
+
+
+def warn(message: str, category: type[Warning] = UserWarning) -> None:
+    """Warn at the first caller outside skboost and scikit-learn, however deep."""
+    frame: FrameType | None = sys._getframe()
+    level = 1
+    while frame and frame.f_globals.get("__name__", "").split(".")[0] in _LIBRARIES:
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, category, stacklevel=level)

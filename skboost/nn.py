@@ -6,6 +6,27 @@ from typing import Any, TypeVar
 from sklearn.base import clone, is_classifier
 from sklearn.utils import check_random_state
 
+from skboost._llboost.estimators import LLBoostClassifier, LLBoostRegressor
+from skboost._llboost.linear.adapters import check_is_plain_net, copy_net
+from skboost._llboost.models.torch_layer import copy_with, evaluating
+from skboost._llboost.validation import check_parameters
+from skboost._torch.batches import as_loader
+from skboost._torch.deep import NoDeeperPatch, patch_deeper
+from skboost._torch.inputs import read_request
+from skboost._torch.reading import Reader
+from skboost._torch.request import Request
+from skboost._torch.shallow import patch_last_layer
+from skboost._torch.unfreezing import check_names, why_trained
+from skboost._utils.backend import HostArray
+from skboost._utils.containers import is_skorch
+from skboost._utils.seeding import seeded
+from skboost.exceptions import ConflictError, warn
+
+__all__ = ["boost_model", "extract_features"]
+
+Model = TypeVar("Model")
+Booster = LLBoostClassifier | LLBoostRegressor
+
 try:
     import torch
 except ImportError as error:
@@ -13,31 +34,6 @@ except ImportError as error:
         "skboost.nn needs torch. Install the 'torch' extra: pip install \".[torch]\" "
         "in a clone of skboost."
     ) from error
-
-from skboost._llboost.arrays.backend import HostArray
-from skboost._llboost.estimators import LLBoostClassifier, LLBoostRegressor
-from skboost._llboost.heads.linear.networks import (
-    check_is_plain_net,
-    copy_net,
-    is_skorch,
-)
-from skboost._llboost.heads.torch import unfreezing
-from skboost._llboost.heads.torch.batches import as_loader
-from skboost._llboost.heads.torch.copies import copy_with, evaluating
-from skboost._llboost.heads.torch.deep import NoDeeperPatch, patch_deeper
-from skboost._llboost.heads.torch.inputs import read_request
-from skboost._llboost.heads.torch.reading import Reader
-from skboost._llboost.heads.torch.request import Request
-from skboost._llboost.heads.torch.shallow import patch_last_layer
-from skboost._llboost.validation import check_parameters
-from skboost._seeding import seeded
-from skboost._warnings import warn
-from skboost.exceptions import ConflictError
-
-__all__ = ["boost_model", "extract_features"]
-
-Model = TypeVar("Model")
-Booster = LLBoostClassifier | LLBoostRegressor
 
 
 def extract_features(
@@ -182,7 +178,7 @@ def boost_model(
     module: Any = model
     if is_skorch(model):
         module, booster = _open_net(model, booster)
-    names = () if unfreeze is None else unfreezing.check_names(module, unfreeze)
+    names = () if unfreeze is None else check_names(module, unfreeze)
     reader, data = Reader(module, layer), (train_data, val_data, holdout)
     with torch.inference_mode(False):  # or else the copy could not be trained
         boosted = copy_net(model) if is_skorch(model) else copy_with(model, module)
@@ -204,7 +200,7 @@ def _patch(request: Request, names: tuple[str, ...]) -> Any:
         reason = str(error)
     if not last.is_plain:
         message = (
-            f"{unfreezing.why_trained(last)} {reason}. A plain nn.Linear with its own "
+            f"{why_trained(last)} {reason}. A plain nn.Linear with its own "
             "weights needs no training."
         )
         fixes = request.fixed.nonzero()[0]

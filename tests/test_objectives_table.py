@@ -17,7 +17,7 @@ from xgboost import XGBClassifier, XGBRegressor
 from xgboost.core import XGBoostError
 
 from skboost import LLBoostClassifier, LLBoostRegressor
-from skboost._llboost.heads import objectives
+from skboost._llboost.models import libraries
 
 PAGE = Path(__file__).parents[1] / "docs" / "heads.md"
 LIBRARIES = "sklearn", "xgboost", "lightgbm", "catboost"
@@ -193,11 +193,11 @@ def test_the_table_has_all_of_xgboosts_objectives():
     ours = {name for _, library, name in listed() if library == "xgboost"}
     assert known - ours == {"reg:linear"}
     with warnings.catch_warnings(action="ignore"):  # that the alias is deprecated
-        assert objectives.read(fitted("xgboost", "reg:linear")).name in ours
+        assert libraries.read_objective(fitted("xgboost", "reg:linear")).name in ours
 
 
 @pytest.mark.parametrize("name", LIGHTGBM_ALIASES)
 def test_lightgbms_aliases_are_read_as_their_objective(name):
     for alias in LIGHTGBM_ALIASES[name].split():
         model = fitted("lightgbm", alias, name.startswith("multi"))
-        assert objectives.read(model).name == name
+        assert libraries.read_objective(model).name == name

@@ -82,8 +82,8 @@ def simulate(d, cosine, seed):
             solver=solver,
             gamma=ideal[solver] if choice == "ideal" else "auto",
             protect=data.X_train,
-            n_candidates=N_DRAWS,
             random_state=seed,
+            **{"n_candidates": N_DRAWS} if solver == "random" else {},
         ).fit(data.X_val, data.y_val)
         risk = np.sum((model.coef_ - data.coef) ** 2)
         gains.append(1 - risk / np.sum((coef - data.coef) ** 2))

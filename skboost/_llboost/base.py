@@ -1,4 +1,8 @@
-"""What the regressor and the classifier share: reading the arguments of ``fit``."""
+"""What the regressor and the classifier share: ``fit`` and ``partial_fit``.
+
+These check the arguments, give the rows their roles, and call ``methods``. A fit works
+on a copy of the estimator, so one that raises leaves the estimator as it was.
+"""
 
 import copy
 from dataclasses import replace
@@ -13,32 +17,35 @@ from sklearn.utils import Tags, check_random_state, get_tags
 from sklearn.utils.metaestimators import available_if
 from sklearn.utils.validation import check_is_fitted
 
-from skboost._llboost import privacy, validation
-from skboost._llboost.arrays.backend import HostArray, to_host
-from skboost._llboost.arrays.devices import gpu_holding
-from skboost._llboost.arrays.stored import is_unread
-from skboost._llboost.data import rounds
-from skboost._llboost.data.samples import Sample
-from skboost._llboost.data.settings import Settings
-from skboost._llboost.data.split import split
-from skboost._llboost.data.targets import Task
-from skboost._llboost.feature_subspace import FeatureSubspace
-from skboost._llboost.fit.attributes import fit_attributes
-from skboost._llboost.fit.dispatch import Method
-from skboost._llboost.heads import columns, wrappers
-from skboost._llboost.heads.linear.networks import as_net_input
-from skboost._llboost.heads.trees.boosters import check_wrapped
-from skboost._llboost.inputs import Inputs
-from skboost._loading import DefaultsOnLoadMixin
-
-# What an estimator that an earlier release fitted would have had.
-ADDED_ATTRIBUTES = {
-    "change_rate_": None,
-    "change_rate_bound_": None,
-    "change_path_": None,
-    "n_trees_": 0,
-    "rules_": (),
-}
+from skboost._llboost.core.head import Sample, Settings
+from skboost._llboost.core.refusals import refuse
+from skboost._llboost.inputs import Inputs, check_named_alike
+from skboost._llboost.linear.feature_subspace import FeatureSubspace
+from skboost._llboost.methods import Method, fit_attributes
+from skboost._llboost.models import wrappers
+from skboost._llboost.models.boosters import check_wrapped
+from skboost._llboost.models.wrappers import unwrap
+from skboost._llboost.roles import (
+    Task,
+    check_protect_unchanged,
+    remember,
+    split_rows,
+    with_round,
+)
+from skboost._llboost.validation import (
+    check_combination,
+    check_fit_arguments,
+    check_groups,
+    check_must_fix,
+    check_parameters,
+    check_rows_given,
+    is_for_display,
+    without_rows,
+)
+from skboost._migrations import MigratesOnLoad
+from skboost._utils.backend import HostArray, gpu_holding, to_host
+from skboost._utils.blocks import is_unread
+from skboost._utils.containers import as_net_input
 
 
 class HostScoreMixin:
@@ -72,7 +79,7 @@ def _can_go_in_rounds(self: "BaseLLBoost") -> bool:
     return True
 
 
-class BaseLLBoost(DefaultsOnLoadMixin, MetaEstimatorMixin, BaseEstimator):
+class BaseLLBoost(MigratesOnLoad, MetaEstimatorMixin, BaseEstimator):
     """Base class of the LLBoost estimators, which differ in their ``_task``."""
 
     _task: ClassVar[Task]
@@ -228,7 +235,7 @@ class BaseLLBoost(DefaultsOnLoadMixin, MetaEstimatorMixin, BaseEstimator):
                 "partial_fit. Give protect again, and call partial_fit on a clone, "
                 "with all the rows so far."
             )
-        rounds.check_protect(stored, self.protect)
+        check_protect_unchanged(stored, self.protect)
         fixes = stored["must_fix"] is not None and stored["must_fix"].any()
         draft, method = self._draft(None, None, None, True if fixes else must_fix)
         settings, _ = draft._settings(method, X)
@@ -237,10 +244,10 @@ class BaseLLBoost(DefaultsOnLoadMixin, MetaEstimatorMixin, BaseEstimator):
         )
         right = None
         if self._task.kind == "classifier":
-            method.check_serves(self.get_params(deep=False), stay_right=True)
+            refuse(self.solver, "keeping the rows of earlier rounds right")
             hits = self.predict(stored["X"]) == stored["y"]
             right = hits.reshape(len(hits), -1).all(axis=1)
-        new = rounds.extend(stored, right, latest)
+        new = with_round(stored, right, latest)
         self._become(draft, draft._fit_frozen(new, method, settings))
         self._rounds["in_pickles"] = True
         return self
@@ -274,20 +281,19 @@ class BaseLLBoost(DefaultsOnLoadMixin, MetaEstimatorMixin, BaseEstimator):
         """Check the set-up, and return a copy that takes the state while a fit runs."""
         parameters, model = self.get_params(deep=False), self._model()
         check_wrapped(model)
-        privacy.check_rows_given(parameters)
-        validation.check_parameters(parameters)
-        validation.check_protect(parameters)
-        method, fixes = self._method(), must_fix is not None and must_fix is not False
-        method.check_serves(parameters, must_fix=fixes)
+        check_rows_given(parameters)
+        check_parameters(parameters)
+        fixes = ["must_fix"] * (must_fix is not None and must_fix is not False)
+        check_combination(self, model, *fixes, *["X_val"] * (X_val is not None))
         check_scoring(self, self.scoring)
         if not self._task.accepts(model):
-            name = type(wrappers.layers(model)[-1]).__name__
+            name = type(unwrap(model).last).__name__
             raise ValueError(
                 f"{type(self).__name__} needs a {self._task.kind} as its head, and "
                 f"{name} is not one."
             )
-        validation.check_fit_arguments(model, self.protect, X_val, y_val, weights_val)
-        return copy.copy(self), method
+        check_fit_arguments(model, self.protect, X_val, y_val, weights_val)
+        return copy.copy(self), self._method()
 
     def _method(self) -> Method:
         return Method.of(self._model(), self.get_params(deep=False))
@@ -309,7 +315,7 @@ class BaseLLBoost(DefaultsOnLoadMixin, MetaEstimatorMixin, BaseEstimator):
     ) -> dict[str, Any]:
         """Patch a frozen model against ``protect``, and keep the rows for next time."""
         protected: Sample | FeatureSubspace
-        columns.check_named_alike(self.estimator, self.protect, new.X, "protect")
+        check_named_alike(self.estimator, self.protect, new.X, "protect")
         if isinstance(protected := self.protect, FeatureSubspace):
             names = getattr(self, "feature_names_in_", None)
             protected._check_columns(self.n_features_in_, names, "X")
@@ -319,7 +325,7 @@ class BaseLLBoost(DefaultsOnLoadMixin, MetaEstimatorMixin, BaseEstimator):
         attributes = fit_attributes(
             self.estimator, *rows, method, settings, self._inputs().holdout(*rows)
         )
-        stored = rounds.store(new, self.protect)
+        stored = remember(new, self.protect)
         return attributes | {"validation_mask_": None, "_rounds": stored}
 
     def _fit_both(
@@ -343,7 +349,7 @@ class BaseLLBoost(DefaultsOnLoadMixin, MetaEstimatorMixin, BaseEstimator):
     def _fit_split(
         self, given: Sample, method: Method, settings: Settings, rng: Any
     ) -> dict[str, Any]:
-        old, new, mask = split(given, self._task, self.validation_fraction, rng)
+        old, new, mask = split_rows(given, self._task, self.validation_fraction, rng)
         attributes = self._fit_both(old, new, method, settings, mask)
         if attributes["status_"] != "no_direction" or new.marks("must_fix").any():
             return attributes
@@ -355,11 +361,11 @@ class BaseLLBoost(DefaultsOnLoadMixin, MetaEstimatorMixin, BaseEstimator):
 
     def _become(self, draft: Self, attributes: dict[str, Any]) -> Self:
         """Take on a finished fit, all at once."""
-        columns = ("n_features_in_", "feature_names_in_")
+        head = ("n_features_in_", "feature_names_in_")
         self.__dict__ = {
             name: value
             for name, value in vars(draft).items()
-            if name in columns or not (name.endswith("_") or name == "_rounds")
+            if name in head or not (name.endswith("_") or name == "_rounds")
         } | attributes
         return self
 
@@ -383,9 +389,7 @@ class BaseLLBoost(DefaultsOnLoadMixin, MetaEstimatorMixin, BaseEstimator):
             The parameters by name.
         """
         parameters = super().get_params(deep)
-        return (
-            privacy.without_rows(parameters) if privacy.is_for_display() else parameters
-        )
+        return without_rows(parameters) if is_for_display() else parameters
 
     def __copy__(self) -> Self:
         twin = object.__new__(type(self))
@@ -400,13 +404,9 @@ class BaseLLBoost(DefaultsOnLoadMixin, MetaEstimatorMixin, BaseEstimator):
     def __getstate__(self) -> dict[str, Any]:
         state = dict(super().__getstate__())
         stored = state.get("_rounds") or {"in_pickles": False}
-        if "estimator_" in state and not stored.get("in_pickles", True):
-            state = privacy.without_rows(state) | {"_rounds": None}
+        if "estimator_" in state and not stored["in_pickles"]:
+            state = without_rows(state) | {"_rounds": None}
         return state | {"estimator": wrappers.without_history(state.get("estimator"))}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        added = ADDED_ATTRIBUTES if "estimator_" in state else {}
-        super().__setstate__(added | state)
 
     def __sklearn_clone__(self) -> Self:
         bare = object.__new__(type(self))
@@ -436,6 +436,6 @@ def _marked(sample: Sample, groups: Any, must_fix: Any) -> Sample:
     """Attach what runs along the new rows."""
     return replace(
         sample,
-        groups=validation.check_groups(groups, len(sample)),
-        must_fix=validation.check_must_fix(must_fix, len(sample)),
+        groups=check_groups(groups, len(sample)),
+        must_fix=check_must_fix(must_fix, len(sample)),
     )

@@ -9,9 +9,9 @@ from sklearn.base import ClassifierMixin, RegressorMixin
 from sklearn.utils.metaestimators import available_if
 from sklearn.utils.validation import check_is_fitted
 
-from skboost._llboost.arrays.backend import HostArray
 from skboost._llboost.base import BaseLLBoost, HostScoreMixin
-from skboost._llboost.data.targets import Classification, Regression
+from skboost._llboost.roles import Classification, Regression
+from skboost._utils.backend import HostArray
 
 
 class LLBoostRegressor(HostScoreMixin, RegressorMixin, BaseLLBoost):
@@ -264,8 +264,6 @@ class LLBoostClassifier(HostScoreMixin, ClassifierMixin, BaseLLBoost):
         that a protected label keeps, or its old lead if that was less. "auto" is 0.1
         and 0.002. Raise it if the model will be quantised. Under "auto", a tree that
         fixes a row gives it 1 more in log-odds, so that the fix holds nearby too.
-    max_trees : int, default=300
-        The most rounds of boosting, each of which adds a tree for every class.
     gamma : float, "scale" or "auto", default="auto"
         The largest Frobenius norm of Δ; 0 keeps the model. "scale" is ‖W‖/√d for d
         features. With "auto" the convex solver chooses it on three folds of the new

@@ -1,18 +1,31 @@
-"""Checks of parameters, of how rows are given, and of what runs along them."""
+"""Checks of an estimator's parameters, and of the arrays that run along its rows.
 
+``base`` calls them before any row is read. The parameters ``protect`` and ``holdout``
+hold the user's rows, so ``Omitted`` takes their place in a ``repr`` or a pickle.
+"""
+
+import inspect
 import math
+import re
+import sys
 from collections.abc import Callable
+from dataclasses import dataclass
 from numbers import Integral, Real
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from sklearn.utils import check_array
 
-from skboost._llboost.arrays.backend import HostArray, to_host
-from skboost._llboost.arrays.devices import check_device
-from skboost._llboost.feature_subspace import FeatureSubspace
-from skboost._llboost.heads import wrappers
-from skboost._llboost.heads.linear.networks import is_network, is_skorch
+from skboost._llboost.core.refusals import refuse
+from skboost._llboost.linear.feature_subspace import FeatureSubspace
+from skboost._llboost.models import wrappers
+from skboost._llboost.models.libraries import is_made_of_trees
+from skboost._llboost.models.wrappers import is_network, unwrap
+from skboost._utils.backend import HostArray, check_device, to_host
+from skboost._utils.containers import count_rows, is_skorch
+
+#: The parameters that hold rows.
+ROW_PARAMETERS = "protect", "holdout"
 
 
 def check_weights(weights: Any, n_rows: int, name: str) -> HostArray | None:
@@ -54,8 +67,8 @@ def check_must_fix(must_fix: Any, n_rows: int) -> HostArray | None:
     mask = np.array(np.asarray(to_host(must_fix)).tolist())
     if mask.size and mask.dtype != bool:
         raise ValueError(
-            "must_fix must be True or a boolean mask, without gaps. To mark rows by "
-            "their positions, give np.isin(np.arange(n_rows), positions)."
+            "must_fix must be True or a boolean mask, with no missing value. To mark "
+            "rows by their positions, give np.isin(np.arange(n_rows), positions)."
         )
     return _along_rows(mask, n_rows, "must_fix")
 
@@ -147,37 +160,43 @@ def check_parameters(parameters: dict[str, Any]) -> None:
     check_device(parameters.get("device", "cpu"))
 
 
-def check_protect(parameters: dict[str, Any]) -> None:
-    """Raise for a ``protect`` or ``holdout`` that cannot give what is asked of it."""
-    protect, holdout = parameters["protect"], parameters["holdout"]
-    for name, rows in (("protect", protect), ("holdout", holdout)):
-        pair = isinstance(rows, tuple) and len(rows) == 2
+def uses_trees(model: Any, parameters: dict[str, Any]) -> bool:
+    """Resolve ``trees="auto"``."""
+    if parameters["trees"] != "auto":
+        return bool(parameters["trees"])
+    return parameters["kernel"] is None and is_made_of_trees(model)
+
+
+def check_combination(estimator: Any, model: Any, *arguments: str) -> None:
+    """Raise unless the parameters go together, and with these arguments of ``fit``."""
+    parameters = estimator.get_params(deep=False)
+    for name in ROW_PARAMETERS:
+        pair = isinstance(rows := parameters[name], tuple) and len(rows) == 2
         if pair and len(getattr(rows[0], "shape", ())) == 2:
             raise ValueError(
                 f"{name} takes the rows alone, with no labels beside them."
             )
-    if isinstance(holdout, FeatureSubspace):
+    if isinstance(parameters["holdout"], FeatureSubspace):
         raise ValueError(
             "The rows of holdout are counted, and a FeatureSubspace does not hold "
             "them. Set holdout to the rows."
         )
-    if holdout is None and parameters["max_change_rate"] is not None:
-        raise ValueError(
-            "max_change_rate needs holdout: unlabelled rows like those that the model "
-            "serves, which neither trained it nor are protected."
-        )
-    if not isinstance(protect, FeatureSubspace):
-        return
-    if parameters.get("preserve") == "labels":
-        raise ValueError(
-            "preserve='labels' needs the protected rows, and a FeatureSubspace does "
-            "not hold them. Set protect to the rows, or use preserve='outputs'."
-        )
-    if parameters["max_drift"] is not None:
-        raise ValueError(
-            "max_drift and kernel need the protected rows, and a FeatureSubspace does "
-            "not hold them. Set protect to the rows."
-        )
+    unwrapped = unwrap(model, targets=False)
+    asked = {
+        name: type(value := parameters[name]) is not type(p.default)
+        or value != p.default
+        for name, p in inspect.signature(type(estimator)).parameters.items()
+    } | {
+        "trees": uses_trees(model, parameters),
+        "random": parameters["solver"] == "random",
+        "cuda": parameters["device"].startswith("cuda"),
+        "labels": parameters.get("preserve") == "labels",
+        "new_classes='add'": parameters.get("new_classes") == "add",
+        "summary": isinstance(parameters["protect"], FeatureSubspace),
+        "transformers": bool(unwrapped.steps) or is_network(unwrapped.last),
+        "split": parameters["protect"] is None and "X_val" not in arguments,
+    }
+    refuse(*arguments, *(name if on else f"no {name}" for name, on in asked.items()))
 
 
 def check_fit_arguments(
@@ -188,12 +207,7 @@ def check_fit_arguments(
         raise ValueError("X_val and y_val must be given together.")
     if X_val is None and sample_weight_val is not None:
         raise ValueError("sample_weight_val needs X_val and y_val.")
-    if X_val is not None and protect is not None:
-        raise ValueError(
-            "Give X_val or protect, not both. With protect, pass the new "
-            "rows as X; with X_val, pass the protected rows as X."
-        )
-    head = wrappers.layers(model)[-1]
+    head = unwrap(model).last
     if wrappers.is_frozen(model):
         wrappers.check_fitted(model)
         if X_val is None and protect is None:
@@ -213,10 +227,51 @@ def check_fit_arguments(
             "loses its predictions. To patch it as it is, wrap it in "
             "sklearn.frozen.FrozenEstimator. To fit it again, pass clone(model)."
         )
-    transforms = wrappers.transformers(model) or is_network(head)
-    if isinstance(protect, FeatureSubspace) and transforms:
+
+
+@dataclass(frozen=True, repr=False)
+class Omitted:
+    """Stands where some rows were, and keeps only their type and shape."""
+
+    description: str
+
+    @classmethod
+    def of(cls, rows: Any) -> Self | None:
+        """Describe rows, or their summary."""
+        if rows is None or isinstance(rows, cls):
+            return rows
+        if isinstance(rows, FeatureSubspace):
+            return cls(repr(rows))
+        shape = getattr(rows, "shape", None)
+        if shape is None and hasattr(rows, "__len__") and len(rows):
+            shape = (count_rows(rows),)
+        return cls(f"<{type(rows).__name__} of shape {tuple(shape or ())}>")
+
+    def __repr__(self) -> str:
+        return self.description
+
+
+def without_rows(parameters: dict[str, Any]) -> dict[str, Any]:
+    """Return parameters, or an estimator's state, with its rows omitted."""
+    return parameters | {name: Omitted.of(parameters[name]) for name in ROW_PARAMETERS}
+
+
+def is_for_display() -> bool:
+    """Tell whether the calling ``get_params`` was called to print an estimator.
+
+    scikit-learn prints an estimator inside a Pipeline or a search without asking its
+    ``__repr__``, while ``clone`` needs the very objects. Only the caller tells the two
+    apart.
+    """
+    caller = sys._getframe(2)
+    place = f"{caller.f_globals.get('__name__')}.{caller.f_code.co_name}"
+    return bool(re.match(r"sklearn\..*(pprint|html)", place))
+
+
+def check_rows_given(parameters: dict[str, Any]) -> None:
+    """Raise if a pickle has left out rows that a fit needs."""
+    if lost := [n for n in ROW_PARAMETERS if isinstance(parameters[n], Omitted)]:
         raise ValueError(
-            "A FeatureSubspace cannot pass through a Pipeline's transformers or a "
-            "network's hidden layers. Either set protect to the rows, or boost the "
-            "last step alone, and summarise the features that it takes."
+            "The pickle of a fitted estimator holds no rows. Give them again before "
+            f"you fit: set_params({', '.join(f'{name}=...' for name in lost)})."
         )

@@ -5,7 +5,8 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import ArrayLike
 
-from skboost._changes import ChangeReport, compare_models
+from skboost._compare.compare import compare_models
+from skboost._compare.report import ChangeReport
 from skboost._plotting.display import Display
 
 MOST_BARS = 12

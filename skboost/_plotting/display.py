@@ -2,22 +2,16 @@
 
 from typing import Any
 
-from sklearn.frozen import FrozenEstimator
-from sklearn.pipeline import Pipeline
 from sklearn.utils.validation import check_is_fitted
+
+from skboost._llboost.models.wrappers import unwrap
 
 
 def fitted(estimator: Any, kind: type, name: str) -> Any:
     """Return the estimator of that kind at the end of any Pipelines and searches."""
-    if isinstance(estimator, kind):
-        check_is_fitted(estimator)
-        return estimator
-    if isinstance(estimator, FrozenEstimator):
-        return fitted(estimator.estimator, kind, name)
-    if isinstance(estimator, Pipeline):
-        return fitted(estimator[-1], kind, name)
-    if hasattr(estimator, "best_estimator_"):
-        return fitted(estimator.best_estimator_, kind, name)
+    for layer in unwrap(estimator).of_type(kind):
+        check_is_fitted(layer)
+        return layer
     raise ValueError(
         f"This display needs a fitted {name} estimator, or a Pipeline or a refitted "
         f"search that ends in one, got {type(estimator).__name__}."

@@ -6,8 +6,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from skboost._llboost.base import BaseLLBoost
-from skboost._llboost.feature_subspace import FeatureSubspace
-from skboost._llboost.subspace.directions import count_directions
+from skboost._llboost.linear.feature_subspace import FeatureSubspace
+from skboost._llboost.linear.subspace import count_directions
 from skboost._llboost.validation import check_parameters
 from skboost._plotting.display import Display, fitted
 

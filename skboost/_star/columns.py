@@ -18,7 +18,7 @@ from sklearn.utils import check_array
 
 from skboost._migrations import MigratesOnLoad
 from skboost._star.rows import Array, numpy_only, with_nan
-from skboost._warnings import warn
+from skboost.exceptions import warn
 
 # The code of a level that fit did not see. The others start at 0.
 UNSEEN = -1

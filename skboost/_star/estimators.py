@@ -27,13 +27,30 @@ from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from skboost._migrations import MigratesOnLoad
-from skboost._star import plan, rows
 from skboost._star.columns import ColumnKinds
 from skboost._star.folds import make_folds
 from skboost._star.hull import mix_predictions
 from skboost._star.intervals import Intervals
 from skboost._star.members import Coding, Member, check_finite, frozen_outputs
-from skboost._star.rows import Array
+from skboost._star.plan import (
+    StarData,
+    check_option,
+    check_parameters,
+    make_plan,
+    resolve_cv,
+)
+from skboost._star.rows import (
+    Array,
+    RowArrays,
+    as_rows,
+    as_vector,
+    as_weights,
+    in_blocks,
+    is_named,
+    numpy_only,
+    parts,
+    row_shape,
+)
 
 
 class BaseStarEnsemble(MigratesOnLoad, MetaEstimatorMixin, BaseEstimator, ABC):
@@ -112,7 +129,7 @@ class BaseStarEnsemble(MigratesOnLoad, MetaEstimatorMixin, BaseEstimator, ABC):
     def _fit(self, X: Any, y: Any, sample_weight: Any, groups: Any) -> None:
         from skboost._star.procedure import fit_star
 
-        plan.check_parameters(self)
+        check_parameters(self)
         for name in ("n_features_in_", "oof_prediction_", "oof_score_"):
             self.__dict__.pop(name, None)  # not every fit sets them
         self._mix = self._resolve_mix()
@@ -121,7 +138,7 @@ class BaseStarEnsemble(MigratesOnLoad, MetaEstimatorMixin, BaseEstimator, ABC):
         if self.random_state is not None:
             seed = check_random_state(self.random_state).randint(2**31 - 1)
         data = self._make_data(X, y, sample_weight, groups, seed)
-        settings = plan.make_plan(self, data, self._mix, seed)
+        settings = make_plan(self, data, self._mix, seed)
         ensemble = fit_star(self.estimator, settings, data)
         self.estimators_ = [*self._frozen_members(), *ensemble.members]
         self.weights_ = ensemble.weights
@@ -138,11 +155,11 @@ class BaseStarEnsemble(MigratesOnLoad, MetaEstimatorMixin, BaseEstimator, ABC):
 
     def _make_data(
         self, X: Any, y: Any, sample_weight: Any, groups: Any, seed: int
-    ) -> plan.StarData:
+    ) -> StarData:
         """Check the user's data, make the folds, and run any frozen members."""
-        from skboost._seeding import seeded
+        from skboost._utils.seeding import seeded
 
-        cells = rows.as_rows(X)
+        cells = as_rows(X)
         labels, coding, targets = self._read_targets(cells, y)
         self._check_columns(X, reset=True)
         if self.estimator is None:
@@ -153,25 +170,25 @@ class BaseStarEnsemble(MigratesOnLoad, MetaEstimatorMixin, BaseEstimator, ABC):
                 )
             coding = replace(coding, columns=ColumnKinds.find(X, cells))
         numbers, n_rows = coding.numbers(cells), len(targets)
-        weight = rows.as_weights(sample_weight, n_rows)
-        groups = None if groups is None else rows.as_vector(groups, n_rows, "groups")
-        cv = plan.resolve_cv(self)
+        weight = as_weights(sample_weight, n_rows)
+        groups = None if groups is None else as_vector(groups, n_rows, "groups")
+        cv = resolve_cv(self)
         folds = make_folds(cv, numbers, targets, labels, weight, groups, seed)
         frozen = np.empty((len(self._frozen_members()), n_rows, coding.n_outputs))
         for index, member in enumerate(self._frozen_members()):
             with seeded(0):
                 frozen[index] = frozen_outputs(member, X, numbers, coding, index)
-        return plan.StarData(coding, numbers, targets, weight, groups, folds, frozen)
+        return StarData(coding, numbers, targets, weight, groups, folds, frozen)
 
-    @rows.numpy_only
-    def _read_targets(self, X: rows.RowArrays, y: Any) -> tuple[Array, Coding, Array]:
+    @numpy_only
+    def _read_targets(self, X: RowArrays, y: Any) -> tuple[Array, Coding, Array]:
         """Return the checked y, a coding that knows its classes, and the encoded y."""
         labels = validate_data(self, y=y, multi_output=self._mix == "values")
-        check_consistent_length(*rows.parts(X), labels)
-        return labels, *self._encode(rows.row_shape(X), labels)
+        check_consistent_length(*parts(X), labels)
+        return labels, *self._encode(row_shape(X), labels)
 
     def _check_columns(self, X: Any, *, reset: bool) -> None:
-        if not rows.is_named(X):
+        if not is_named(X):
             validate_data(self, X, skip_check_array=True, reset=reset)
 
     def _frozen_members(self) -> list[FrozenEstimator]:
@@ -199,7 +216,7 @@ class BaseStarEnsemble(MigratesOnLoad, MetaEstimatorMixin, BaseEstimator, ABC):
         coding, used = self._coding, np.flatnonzero(self.weights_).tolist()
 
         def of_block(block: Any) -> Array:
-            cells = rows.as_rows(block)
+            cells = as_rows(block)
             self._check_columns(block, reset=False)
             numbers = coding.numbers(cells)
             inputs, outputs = coding.net_inputs(numbers), []
@@ -213,7 +230,7 @@ class BaseStarEnsemble(MigratesOnLoad, MetaEstimatorMixin, BaseEstimator, ABC):
 
         # A frozen model is handed X whole, as it was in fit.
         is_frozen = not isinstance(self.estimators_[0], Member)
-        return rows.in_blocks(of_block, X, None if is_frozen else coding.block_size)
+        return in_blocks(of_block, X, None if is_frozen else coding.block_size)
 
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "estimators_")
@@ -549,7 +566,7 @@ class StarEnsembleClassifier(ClassifierMixin, BaseStarEnsemble):
         return float(accuracy_score(y, predicted.argmax(axis=1), sample_weight=weight))
 
     def _resolve_mix(self) -> str:
-        plan.check_option(self.mix, "mix", ("auto", "logits", "probabilities"))
+        check_option(self.mix, "mix", ("auto", "logits", "probabilities"))
         if self.mix != "auto":
             return self.mix
         return "probabilities" if self.members == "snapshot" else "logits"

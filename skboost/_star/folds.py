@@ -16,7 +16,7 @@ from sklearn.model_selection import check_cv
 from sklearn.utils import check_scalar
 
 from skboost._star.rows import Array, RowArrays, number_distinct, parts
-from skboost._warnings import warn
+from skboost.exceptions import warn
 
 AUTO_FOLDS = 5
 # With fewer distinct rows, a fold holds out too few to tell the members apart.

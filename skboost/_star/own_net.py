@@ -31,7 +31,7 @@ from skboost._star.torch_modules import (
     probe,
     to_common,
 )
-from skboost._warnings import warn
+from skboost.exceptions import warn
 
 # The last three only make a DataLoader faster, and batches here are slices in memory.
 LOADER_OPTIONS = {

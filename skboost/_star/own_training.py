@@ -22,12 +22,19 @@ from skorch.callbacks import EarlyStopping
 from skorch.dataset import Dataset
 from torch import Tensor, nn
 
-from skboost._seeding import seeded
-from skboost._star import own_net
 from skboost._star.members import check_finite
+from skboost._star.own_net import (
+    MemberClassifier,
+    MemberRegressor,
+    ModuleMember,
+    find_interface,
+    has_scheduler,
+    split_rows,
+)
 from skboost._star.plan import History, Progress, StarData, StarPlan
 from skboost._star.rows import Array, RowArrays, map_parts, parts, take_rows
 from skboost._star.torch_modules import as_input, first_output, from_common, to_common
+from skboost._utils.seeding import seeded
 
 # A net's rate may suit LBFGS or SGD, and be far too much for Adam on a softmax.
 MAX_WEIGHTS_RATE = 0.05
@@ -52,9 +59,7 @@ class OwnNetJob:
         split_seed, self.star_seed, *self.member_seeds = seeds.tolist()
         self.y, self.weight = data.y[self.fold.train], data.weight[self.fold.train]
         with seeded(split_seed):
-            self.train, self.valid = own_net.split_rows(
-                net, self.X, self.y, self.weight
-            )
+            self.train, self.valid = split_rows(net, self.X, self.y, self.weight)
         self._train_outputs: list[Array] = []
 
     @property
@@ -80,7 +85,7 @@ class OwnNetJob:
         mixture = Mixture(cached, self.plan.mix, learn=self.plan.weights != "uniform")
         with seeded(self.star_seed, self.net.device):
             trainer = trainer or OwnNetTrainer(self, progress)
-            cosine = not own_net.has_scheduler(self.net)
+            cosine = not has_scheduler(self.net)
             return trainer.run(len(cached), self.star_epochs, cosine, mixture), trainer
 
     def score(self, members: list[Any]) -> tuple[Array, list[Array]]:
@@ -168,7 +173,7 @@ class OwnNetTrainer:
 
     def run(
         self, index: int, epochs: int, cosine: bool, mixture: Mixture | None = None
-    ) -> own_net.ModuleMember:
+    ) -> ModuleMember:
         """Train member ``index``, and return a copy of it.
 
         With ``cosine`` the learning rate anneals to 0, and is then put back. With a
@@ -209,7 +214,7 @@ class OwnNetTrainer:
     def _load_rows(self) -> None:
         """Make tensors of the rows, targets and weights, as the module takes them."""
         job, criterion = self.job, self.net.criterion_
-        self._interface = own_net.find_interface(self.net, self.X, job.data.coding)
+        self._interface = find_interface(self.net, self.X, job.data.coding)
         self._X = as_input(self.X, self._interface.input_dtype)
         self._y = self._interface.targets(job.y)
         if np.ptp(job.weight[job.weight > 0]):
@@ -348,7 +353,7 @@ class OwnNetTrainer:
             prediction.register_hook(lambda gradient: gradient * weight)
         return (prediction, *output[1:]) if isinstance(output, tuple) else prediction
 
-    def _snapshot(self) -> own_net.ModuleMember:
+    def _snapshot(self) -> ModuleMember:
         """Return a copy of the module as it is now, as a member."""
         module = getattr(self.net.module_, "_orig_mod", self.net.module_)  # if compiled
         module.zero_grad()
@@ -357,7 +362,7 @@ class OwnNetTrainer:
         if "batch_size" not in self.net.get_params_for("iterator_valid"):
             batch_size *= 4  # without gradients, a batch needs far less memory
         form, dtype = self._interface.gives, self._interface.input_dtype
-        kind = own_net.MemberRegressor if form == "values" else own_net.MemberClassifier
+        kind = MemberRegressor if form == "values" else MemberClassifier
         coding, device = self.job.data.coding, str(self.net.device)
         return kind(coding, module, form, dtype, batch_size, device)
 

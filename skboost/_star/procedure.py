@@ -29,7 +29,7 @@ from skboost._star.own_training import OwnNetJob, risk_weights
 from skboost._star.plan import History, Progress, StarData, StarPlan, TrainedMembers
 from skboost._star.rows import Array
 from skboost._star.trees import fit_trees
-from skboost._warnings import warn
+from skboost.exceptions import warn
 
 # It differs from the current process's id in a worker that was forked.
 _IMPORTED_BY = os.getpid()

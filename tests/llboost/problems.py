@@ -1,5 +1,6 @@
 """Small problems with more features than protected rows, and helpers to boost them."""
 
+import sys
 import tracemalloc
 from dataclasses import dataclass, replace
 
@@ -73,7 +74,11 @@ def fit_head(data):
 
 def booster_for(head, **parameters):
     booster = LLBoostClassifier if is_classifier(head) else LLBoostRegressor
-    return booster(head, **{"random_state": 0, "n_candidates": 300, **parameters})
+    n_candidates = parameters.pop("n_candidates", 300)
+    draws = (
+        {"n_candidates": n_candidates} if parameters.get("solver") == "random" else {}
+    )
+    return booster(head, **{"random_state": 0} | draws | parameters)
 
 
 def boost(head, data, fit_parameters=(), **parameters):
@@ -152,3 +157,10 @@ def drifted_classes(n_classes, n_rows, n_new=400, dtype=np.float32):
     head = make_head(old.astype(dtype), classes=np.arange(n_classes))
     rows = draw(old, n_rows, np.repeat([1, 0.02], 10))[0]
     return head, rows, draw(new, n_new, 1), draw(new, 2000, 1)
+
+
+def set_everywhere(monkeypatch, name, value):
+    """Replace a constant or a function in every module of skboost that has it."""
+    for path, module in list(sys.modules.items()):
+        if path.startswith("skboost.") and name in vars(module):
+            monkeypatch.setattr(module, name, value)

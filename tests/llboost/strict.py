@@ -5,7 +5,7 @@ from contextlib import nullcontext
 import array_api_strict
 import numpy as np
 
-from skboost._llboost.arrays import backend
+from skboost._utils import backend
 
 DEVICE = array_api_strict.Device("device1")
 

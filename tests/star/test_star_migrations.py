@@ -12,6 +12,7 @@ from skboost import _migrations
 OLD_CLASSES = [
     (f"skboost.{module}", name, path.partition(":")[2])
     for module, classes in _migrations.OLD_PATHS.items()
+    if isinstance(classes, dict)
     for name, path in classes.items()
 ]
 

@@ -1,1 +1,0 @@
-"""NumPy or CuPy, and rows in blocks."""

@@ -1,1 +1,0 @@
-"""What a fit promises: each promise steers a solver, and checks the real model."""

@@ -1,0 +1,65 @@
+"""The one table of what cannot be asked for together.
+
+Each row has two things that a fit may be asked for, and a message that names the way
+out. Most are known from the parameters, and ``validation`` checks them before any row
+is read. A head or a solver checks those that only the fitted model shows.
+"""
+
+_RANDOM = 'The random solver does not support {}. Use solver="convex".'
+_NEEDS_ROWS = (
+    "{} the protected rows, and a FeatureSubspace does not hold them. Set protect to "
+    "the rows."
+)
+_NOT_RANDOM = (
+    "must_fix",
+    "max_drift",
+    "margin",
+    "new_classes='add'",
+    "max_change_rate",
+    "keeping the rows of earlier rounds right",
+    "a threshold, or several labels a row",
+)
+
+REFUSED = {
+    (
+        "trees",
+        "kernel",
+    ): "trees=True and kernel are two ways to patch a model. Give one.",
+    ("trees", "random"): "The random solver draws weights, and cannot add trees. "
+    "Leave solver out, or give kernel='laplacian'.",
+    ("trees", "cuda"): "Trees are added on the CPU. Leave device out.",
+    ("trees", "rank"): "Added trees hold no directions, so they take no rank. To let "
+    "the protected outputs move, give max_drift, or preserve='labels'.",
+    ("trees", "new_classes='add'"): "Added trees cannot give a model a new class. "
+    "Train it again with that class, or leave those rows out.",
+    ("kernel", "new_classes='add'"): "A kernel cannot add a class. Add it to a linear "
+    "head first, with kernel=None, and then correct that model.",
+    **{("random", option): _RANDOM.format(option) for option in _NOT_RANDOM},
+    ("summary", "trees"): _NEEDS_ROWS.format("Added trees need"),
+    ("summary", "kernel"): _NEEDS_ROWS.format("A kernel needs"),
+    ("summary", "max_drift"): _NEEDS_ROWS.format("max_drift needs"),
+    ("summary", "labels"): _NEEDS_ROWS.format("preserve='labels' needs"),
+    ("summary", "link"): _NEEDS_ROWS.format("A head with a log or logit link needs"),
+    ("summary", "transformers"): "A FeatureSubspace cannot pass through a Pipeline's "
+    "transformers or a network's hidden layers. Either set protect to the rows, or "
+    "boost the last step alone, and summarise the features that it takes.",
+    ("protect", "X_val"): "Give X_val or protect, not both. With protect, pass the new "
+    "rows as X; with X_val, pass the protected rows as X.",
+    ("max_change_rate", "no holdout"): "max_change_rate needs holdout: unlabelled rows "
+    "like those that the model serves, which neither trained it nor are protected.",
+    ("length_scale", "no kernel"): "length_scale belongs to a kernel. Give one, or "
+    "leave it out.",
+    ("max_trees", "no trees"): "max_trees belongs to added trees. Give trees=True, or "
+    "leave it out.",
+    ("n_candidates", "no random"): "n_candidates belongs to the random solver. Give "
+    "solver='random', or leave it out.",
+    ("validation_fraction", "no split"): "validation_fraction sets rows of X aside, "
+    "which protect and X_val make needless. Leave it out.",
+}
+
+
+def refuse(*asked: str) -> None:
+    """Raise for the first two of these that do not go together."""
+    for pair, message in REFUSED.items():
+        if set(pair) <= set(asked):
+            raise ValueError(message)

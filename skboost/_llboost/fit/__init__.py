@@ -1,1 +1,0 @@
-"""One fit. ``patch`` has the loop, and the other modules are its steps."""

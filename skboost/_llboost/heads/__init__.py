@@ -1,1 +1,0 @@
-"""Models as old scores and features, and the way to write a perturbation back."""

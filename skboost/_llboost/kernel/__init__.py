@@ -1,0 +1,1 @@
+"""Patching any model with a correction from a kernel's feature space."""

@@ -1,1 +1,0 @@
-"""The solvers, which take arrays, a link and constraints."""

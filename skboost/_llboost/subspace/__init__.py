@@ -1,1 +1,0 @@
-"""The summary of the protected rows, and what is left to search."""
