@@ -243,7 +243,7 @@ def test_without_a_kernel(row, index):
         with pytest.raises(ValueError, match="kernel="):
             patch(model, y)
         return
-    kind = type(patch(model, y, max_trees=3, random_state=0))
+    kind = type(patch(model, y, random_state=0))
     if claim in ("a copy", "a copy with added trees"):
         own = model.estimator if isinstance(model, FrozenEstimator) else model
         assert kind is type(own)

@@ -28,10 +28,8 @@ BATCHED = [
     *(
         (kind, name)
         for kind in ("binary", "multiclass")
-        for name in ("accuracy", "balanced_accuracy", "neg_log_loss", "f1_macro")
+        for name in ("accuracy", "balanced_accuracy", "neg_log_loss")
     ),
-    ("binary", "f1"),
-    ("binary", "roc_auc"),
 ]
 
 

@@ -23,7 +23,8 @@ NOISE = np.random.default_rng(1).normal(size=2000)
 
 def patch(model, protect=OLD, **parameters):
     kind = LLBoostClassifier if is_classifier(model) else LLBoostRegressor
-    usual = {"max_trees": 15, "random_state": 0}
+    weights = parameters.get("kernel") or hasattr(model, "coef_")
+    usual = {"random_state": 0} | ({} if weights else {"max_trees": 15})
     return kind(FrozenEstimator(model), protect=protect, **usual | parameters)
 
 

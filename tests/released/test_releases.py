@@ -54,7 +54,12 @@ def test_estimators_open_whole_and_predict_the_same(release):
         assert all(hasattr(model, attribute) for attribute in case["attributes"]), name
         for twin in (model, pickle.loads(pickle.dumps(model))):
             for method, expected in case["outputs"].items():
-                assert_array_equal(getattr(twin, method)(case["X"]), expected, name)
+                outputs = getattr(twin, method)(case["X"])
+                # Star's parts are converted, and then add up in another order.
+                if name.startswith("star") and outputs.dtype.kind == "f":
+                    assert_allclose(outputs, expected, 1e-11, 1e-13, err_msg=name)
+                else:
+                    assert_array_equal(outputs, expected, name)
 
 
 def test_rules_open_whole(release):
@@ -76,7 +81,7 @@ def test_estimators_can_be_cloned_and_fitted_again(release):
             continue
         predicted = twin.fit(X, y, **fixes).predict(X)
         assert_array_equal(model.fit(X, y, **fixes).predict(X), predicted, name)
-        if name.startswith("star"):  # a later default net may differ
+        if name.startswith(("star", "random")):  # a later net, or other draws
             continue
         if is_classifier(model):
             assert np.mean(predicted == outputs["predict"]) > 0.85, name

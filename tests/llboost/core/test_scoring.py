@@ -13,6 +13,8 @@ OTHERS = [
     ("multi-output", "neg_median_absolute_error"),
     ("regression", "explained_variance"),
     ("multiclass", "roc_auc_ovr"),
+    ("multiclass", "f1_macro"),
+    ("binary", "f1"),
     ("multiclass", "matthews_corrcoef"),
     ("binary", make_scorer(fbeta_score, beta=2)),
 ]

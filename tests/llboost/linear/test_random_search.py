@@ -9,7 +9,7 @@ from paper import plain_search
 from problems import boost, fit_head, make_data, weights_of, with_ones
 from scipy import stats
 
-from skboost._llboost.linear.random import screens, search
+from skboost._llboost.linear.random import screens
 from skboost._llboost.linear.random.screens import ClassScreen, Screen, reveal
 from skboost._utils.backend import cpu_backend
 
@@ -54,7 +54,7 @@ def test_winners_follow_the_law_of_the_plain_loop(
     if max_margins is None:
         monkeypatch.setattr(screens, "MANY_CLASSES", 3)
         monkeypatch.setattr(screens, "MANY_ROWS", 1)
-    monkeypatch.setattr(search, "ROWS_PER_BLOCK", 16)
+    monkeypatch.setattr(screens, "ROWS_PER_BLOCK", 16)
     data = make_data(kind, *sizes)
     head = fit_head(data)
     weights, X, X_val = weights_of(head), with_ones(data.X), with_ones(data.X_val)

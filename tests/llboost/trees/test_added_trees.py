@@ -17,7 +17,6 @@ from sklearn.preprocessing import StandardScaler
 from xgboost import XGBClassifier, XGBRegressor
 
 from skboost import FeatureSubspace, LLBoostClassifier, LLBoostRegressor
-from skboost._llboost.linear import solver
 from skboost._llboost.trees import boosting
 from skboost.exceptions import ConflictError, HeadKeptWarning
 
@@ -183,7 +182,7 @@ def test_a_copy_of_a_protected_row_moves_only_as_far_as_that_may():
         ({"solver": "random"}, "random solver"),
         ({"trees": True, "kernel": "rbf"}, "Give one"),
         ({"length_scale": 1.0}, "belongs to a kernel"),
-        ({"protect": FeatureSubspace.from_array(OLD[0])}, "rows themselves"),
+        ({"protect": FeatureSubspace.from_array(OLD[0])}, "Set protect to the rows"),
         ({"trees": False}, "trees=True"),
         ({"trees": 1}, "trees must be"),
         ({"max_trees": 0}, "max_trees must be"),
@@ -200,7 +199,7 @@ def test_copies_of_protected_rows_leave_no_room():
 
 
 def test_rows_that_rounding_pushes_too_far_are_left_alone(monkeypatch):
-    monkeypatch.setattr(solver, "sum_rounding", lambda head: 0.0)
+    monkeypatch.setattr("skboost._llboost.core.job.sum_rounding", lambda head: 0.0)
     model, (X, y) = XGBRegressor(**FEW).fit(OLD[0], OLD[1] + 1000), rows(1, 80)
     # Float32 is this coarse near 1,000, so a row at the limit is rounded beyond it.
     limit = 100.9 * 2.0**-14
