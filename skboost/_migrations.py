@@ -157,9 +157,11 @@ def _llboost_3(_: Any, state: State) -> None:
         for name in "change_rate_", "change_rate_bound_", "change_path_":
             state.setdefault(name, None)
         state |= {"n_trees_": 0, "rules_": ()} | state
+        state["rules_"] = _find("_llboost.trees.rules:Rules")(state["rules_"])
     if rounds := state.get("_rounds"):  # the pickle holds them, so later ones may too
         checksum = _find("_llboost.roles:checksum")(state["protect"])
         state["_rounds"] = rounds | {"checksum": checksum, "in_pickles": True}
+        state["_rounds"]["rules"] = []  # their boxes could overlap, so they are redrawn
 
 
 def _corrected_2(corrected: Any, state: State) -> None:
@@ -329,6 +331,7 @@ CONVERSIONS: dict[int, dict[str, Callable[[Any, State], None]]] = {
         "NetFeatures": partial(
             _rename, has_gaps="has_missing", level_means="target_encoding"
         ),
+        "Rule": lambda _, state: state.update(name=state["position"]),
         "TreeBins": partial(_rename, level_means="target_encoding"),
         "TreeCorrection": _tree_correction_3,
     },

@@ -12,11 +12,14 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from sklearn.utils import check_array
 
-from skboost._compare.report import ChangeReport
+from skboost._compare.report import ChangeReport, RuleReport
 from skboost._compare.scores import Bootstrap, Scores, accuracies, r2_scores
 from skboost._compare.segments import read_segments, rows_by_segment
 from skboost._llboost.models.boosters import check_wrapped
+from skboost._llboost.trees.rule_trees import covered_in_model
+from skboost._llboost.trees.rules import Rules, as_rules
 from skboost._utils.backend import to_host
+from skboost._utils.containers import column_names
 from skboost._utils.rates import moved_rows, rate_bound
 
 MOST_SCORED_SEGMENTS = 100  # a bootstrap takes about a second
@@ -30,6 +33,7 @@ def compare_models(
     *,
     by: Any = None,
     scoring: Any = None,
+    rules: Any = None,
 ) -> ChangeReport:
     """Report what changes from one fitted model to another.
 
@@ -58,6 +62,9 @@ def compare_models(
         A scikit-learn scorer, such as ``"roc_auc"``, in place of accuracy or R². Its
         interval comes from a paired bootstrap, the same in every run. With it, ``by``
         may have 100 values at most, and a segment that it cannot score gets NaN.
+    rules : sequence of Rule, default=None
+        The rules that ``after`` has. The report's ``rules`` then says what each does,
+        and ``to_html`` shows them.
 
     Returns
     -------
@@ -115,7 +122,28 @@ def compare_models(
         for value, rows in groups.items()
     }
     whole = pair.report(np.arange(len(pair.old)), score)
-    return replace(whole, **names, segments=reports or None)
+    by_rule = None if rules is None else _by_rule(as_rules(rules), before, X, whole)
+    return replace(whole, **names, segments=reports or None, rules=by_rule)
+
+
+def _by_rule(
+    rules: Rules, model: Any, X: Any, whole: ChangeReport
+) -> tuple[RuleReport, ...]:
+    """Split a report's rows by the rules that cover them."""
+    own = column_names(X) or ()
+    # Only the model knows the columns that its transformers make, or an array's names.
+    if all(
+        each.column in own for rule in rules for each in rule.conditions
+    ) or not hasattr(model, "fit"):
+        covered = rules.covers(X)
+    else:
+        covered = covered_in_model(rules, model, X)
+    reports = []
+    for rule, marks in zip(rules, covered.T, strict=True):
+        kinds: Any = whole.changed, whole.fixed, whole.broken
+        own_rows: Any = (rows if rows is None else rows[marks[rows]] for rows in kinds)
+        reports.append(RuleReport(rule, np.flatnonzero(marks), *own_rows))
+    return tuple(reports)
 
 
 @dataclass(frozen=True)

@@ -7,9 +7,35 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from skboost._llboost.trees.rules import Rule, describe_change
 from skboost._migrations import MigratesOnLoad
 
 MOST_LISTED = 5  # moves, or segments
+
+
+STYLE = """
+body { font: 15px/1.45 system-ui, sans-serif; margin: 2em auto; max-width: 70em; }
+h1, h2, p, table { margin-inline: 1rem; }
+table { border-collapse: collapse; }
+th, td { border-bottom: 1px solid #ccc; padding: .3em .8em; vertical-align: top; }
+th, td { text-align: left; white-space: pre-wrap; overflow-wrap: break-word; }
+.rules :is(td, th):nth-child(n + 4) { text-align: right; }
+.harm { background: #fde8e6; }
+"""
+
+
+@dataclass(frozen=True, eq=False)
+class RuleReport:
+    """What one rule does, as positions among the compared rows.
+
+    ``fixed`` and ``broken`` are None if no targets were given.
+    """
+
+    rule: Rule
+    covered: NDArray[np.intp]
+    changed: NDArray[np.intp]
+    fixed: NDArray[np.intp] | None
+    broken: NDArray[np.intp] | None
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -52,6 +78,10 @@ class ChangeReport(MigratesOnLoad):
     segments : dict or None
         With ``by``, the report of each value's rows alone, with positions that count
         within those rows. Rows without a value are under None.
+    rules : tuple or None
+        With ``rules``, a record for each: its ``rule``, and the positions of the rows
+        that it has ``covered``, and of those that are ``changed``, ``fixed`` and
+        ``broken``.
     """
 
     changed: NDArray[np.intp]
@@ -67,9 +97,51 @@ class ChangeReport(MigratesOnLoad):
     score_after: float | None = None
     score_interval: tuple[float, float] | None = None
     target: str | None = None
-    # Older pickles lack these two, and find the defaults in the class.
     scoring: str | None = None
     segments: "dict[Any, ChangeReport] | None" = None
+    rules: tuple[RuleReport, ...] | None = None
+
+    def to_html(self) -> str:
+        """Return one page for a reviewer, with the whole comparison and each rule.
+
+        Returns
+        -------
+        page : str
+            A complete document in ASCII, with no script, which loads nothing.
+        """
+        page = (
+            '<!DOCTYPE html>\n<html lang="en">\n<meta charset="utf-8">\n'
+            '<meta name="viewport" content="width=device-width">\n'
+            f"<title>What the new model changes</title>\n<style>{STYLE}</style>\n"
+            f"<h1>What the new model changes</h1>\n{self._repr_html_()}\n"
+            f"{self._rules_html()}</html>\n"
+        )
+        return page.encode("ascii", "xmlcharrefreplace").decode()
+
+    def _rules_html(self) -> str:
+        if not self.rules:
+            return ""
+        outcomes = ["nearer", "farther"] if self.moves is None else ["fixed", "broken"]
+        head = ["rule", "where", "change", "covered", "changed"]
+        rows = [_row("th", head + outcomes * (self.fixed is not None))]
+        for k, each in enumerate(self.rules):
+            rule, found = (
+                each.rule,
+                (each.covered, each.changed, each.fixed, each.broken),
+            )
+            where = "\n".join(map(str, rule.conditions)) or "always"
+            words = [where, describe_change(rule)]
+            words = ["right without a rule", ""] if rule.is_placeholder else words
+            counts = [len(rows) for rows in found if rows is not None]
+            harms = len(counts) == 4 and counts[3] > counts[2]
+            name = f"index {k}" if rule.name is None else str(rule.name)
+            rows.append(_row("td", [name, *words, *(f"{n:,}" for n in counts)], harms))
+        return (
+            "<h2>Rules</h2>\n<p>Each count is of the compared rows that pass all of "
+            "the rule's conditions. A shaded rule does more harm than good on "
+            "them.</p>\n"
+            f'<table class="rules">\n{"".join(rows)}</table>\n'
+        )
 
     def __repr__(self) -> str:
         lines = self._lines()
@@ -83,7 +155,22 @@ class ChangeReport(MigratesOnLoad):
         return f'<table class="tex2jax_ignore mathjax_ignore">{"".join(rows)}</table>'
 
     def _lines(self) -> list[tuple[str, str]]:
-        return [*self._change_lines(), *self._score_lines(), *self._segment_lines()]
+        return [
+            *self._change_lines(),
+            *self._score_lines(),
+            *self._rule_lines(),
+            *self._segment_lines(),
+        ]
+
+    def _rule_lines(self) -> list[tuple[str, str]]:
+        if not self.rules:
+            return []
+        covered = np.unique(np.concatenate([each.covered for each in self.rules]))
+        outside = np.setdiff1d(self.changed, covered)
+        return [
+            ("rules", f"{len(self.rules):,}, which cover {len(covered):,} rows"),
+            ("changed outside", f"{len(outside):,}"),
+        ]
 
     def _change_lines(self) -> list[tuple[str, str]]:
         rate = f"{self.change_rate:.1%}; at most {self.change_rate_bound:.1%}"
@@ -137,3 +224,9 @@ class ChangeReport(MigratesOnLoad):
         low, high = self.score_interval
         scores = f"{self.score_before:.3f} -> {self.score_after:.3f}"
         return f"{scores} ({low:+.3f} to {high:+.3f}); {changed}"
+
+
+def _row(tag: str, cells: list[str], harms: bool = False) -> str:
+    """Return a table's row, in which the users' names and values stay text."""
+    inner = "".join(f"<{tag}>{html.escape(cell)}</{tag}>" for cell in cells)
+    return f"""<tr{' class="harm"' * harms}>{inner}</tr>\n"""

@@ -112,6 +112,8 @@ class BaseLLBoost(MigratesOnLoad, MetaEstimatorMixin, BaseEstimator):
         max_trees: int = 300,
         holdout: Any = None,
         max_change_rate: float | None = None,
+        rules: Any = None,
+        ignore_columns: Any = None,
     ) -> None:
         self.estimator = estimator
         self.solver = solver
@@ -131,6 +133,8 @@ class BaseLLBoost(MigratesOnLoad, MetaEstimatorMixin, BaseEstimator):
         self.max_trees = max_trees
         self.holdout = holdout
         self.max_change_rate = max_change_rate
+        self.rules = rules
+        self.ignore_columns = ignore_columns
 
     def fit(
         self,
@@ -203,8 +207,10 @@ class BaseLLBoost(MigratesOnLoad, MetaEstimatorMixin, BaseEstimator):
     ) -> Self:
         """Add a round of new rows, and boost the original head on all of them again.
 
-        Earlier rows of ``must_fix`` stay fixed, and a classifier's earlier rows that
-        were right stay right. This needs a frozen head, and ``protect``.
+        Earlier rows of ``must_fix`` stay fixed, their rules stay as they are, and a
+        classifier's earlier rows that were right stay right.
+
+        This needs a frozen head, and ``protect``.
 
         Parameters
         ----------
@@ -248,6 +254,8 @@ class BaseLLBoost(MigratesOnLoad, MetaEstimatorMixin, BaseEstimator):
             hits = self.predict(stored["X"]) == stored["y"]
             right = hits.reshape(len(hits), -1).all(axis=1)
         new = with_round(stored, right, latest)
+        if stored["rules"]:
+            settings = replace(settings, rules=[*(self.rules or ()), *stored["rules"]])
         self._become(draft, draft._fit_frozen(new, method, settings))
         self._rounds["in_pickles"] = True
         return self
@@ -326,6 +334,8 @@ class BaseLLBoost(MigratesOnLoad, MetaEstimatorMixin, BaseEstimator):
             self.estimator, *rows, method, settings, self._inputs().holdout(*rows)
         )
         stored = remember(new, self.protect)
+        lasting = slice(len(self.rules or ()), attributes["_n_lasting_rules"])
+        stored["rules"] = attributes["rules_"][lasting]
         return attributes | {"validation_mask_": None, "_rounds": stored}
 
     def _fit_both(

@@ -59,6 +59,13 @@ class LLBoostRegressor(HostScoreMixin, RegressorMixin, BaseLLBoost):
     max_change_rate : float, default=None
         With 95% confidence, at most this share of rows like those of ``holdout``
         changes. The patch is held back as far as that takes.
+    rules : sequence of Rule, default=None
+        Rules that are in force already, such as an earlier fit's ``rules_``. They are
+        added as they are, and new trees stay out of them. One that breaks a promise
+        raises :class:`~skboost.exceptions.ConflictError`, with its name.
+    ignore_columns : sequence of str or int, default=None
+        Names or positions of columns that added trees and kernels never read, nor what
+        a Pipeline makes of them. A patch of the model's own weights refuses them.
 
     Other Parameters
     ----------------
@@ -129,9 +136,9 @@ class LLBoostRegressor(HostScoreMixin, RegressorMixin, BaseLLBoost):
         of their leaves' values, whose norm ``gamma`` then limits.
     n_trees_ : int
         The number of added trees, in which a round's trees for all outputs count once.
-    rules_ : sequence
-        With added trees, a rule for each row of ``must_fix``, which prints as text and
-        has a ``position``, ``conditions`` and a ``change`` of score. Otherwise empty.
+    rules_ : Rules
+        Those of ``rules``, and then with added trees one for each row of ``must_fix``
+        that none of those covers.
     gamma_ : float
         The limit on the norm of Δ. Under "auto" it is the one chosen, or 0 if the
         model was kept.
@@ -256,6 +263,13 @@ class LLBoostClassifier(HostScoreMixin, ClassifierMixin, BaseLLBoost):
     max_change_rate : float, default=None
         With 95% confidence, at most this share of rows like those of ``holdout``
         changes. The patch is held back as far as that takes.
+    rules : sequence of Rule, default=None
+        Rules that are in force already, such as an earlier fit's ``rules_``. They are
+        added as they are, and new trees stay out of them. One that breaks a promise
+        raises :class:`~skboost.exceptions.ConflictError`, with its name.
+    ignore_columns : sequence of str or int, default=None
+        Names or positions of columns that added trees and kernels never read, nor what
+        a Pipeline makes of them. A patch of the model's own weights refuses them.
 
     Other Parameters
     ----------------
@@ -384,6 +398,8 @@ class LLBoostClassifier(HostScoreMixin, ClassifierMixin, BaseLLBoost):
         max_trees: int = 300,
         holdout: Any = None,
         max_change_rate: float | None = None,
+        rules: Any = None,
+        ignore_columns: Any = None,
     ) -> None:
         super().__init__(
             estimator,
@@ -404,6 +420,8 @@ class LLBoostClassifier(HostScoreMixin, ClassifierMixin, BaseLLBoost):
             max_trees=max_trees,
             holdout=holdout,
             max_change_rate=max_change_rate,
+            rules=rules,
+            ignore_columns=ignore_columns,
         )
         self.preserve = preserve
         self.margin = margin

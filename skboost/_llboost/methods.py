@@ -22,11 +22,17 @@ from skboost._llboost.linear.convex.solver import ConvexSolver, FewClassesSolver
 from skboost._llboost.linear.feature_subspace import FeatureSubspace
 from skboost._llboost.linear.head import LinearHead, with_classes
 from skboost._llboost.linear.random.search import RandomSolver
-from skboost._llboost.models.columns import arranged, cells_of, own_categories
+from skboost._llboost.models.columns import (
+    arranged,
+    cells_of,
+    likely_meant,
+    own_categories,
+)
 from skboost._llboost.models.libraries import listed_values, read_objective
 from skboost._llboost.models.origins import trace_columns
 from skboost._llboost.models.wrappers import unwrap
 from skboost._llboost.trees.head import TreesHead
+from skboost._llboost.trees.rules import Rules
 from skboost._llboost.trees.solver import TreesSolver
 from skboost._llboost.validation import uses_trees
 from skboost._utils.containers import column_names, is_table
@@ -144,7 +150,8 @@ def _attributes(solver: Solver, patch: Patch) -> dict[str, Any]:
         "search_results_": dict(zip(TRIAL_COLUMNS, trials.T.copy(), strict=True)),
         "train_drift_": patch.findings.drift,
         "n_trees_": 0,
-        "rules_": (),
+        "rules_": Rules(),
+        "_n_lasting_rules": 0,
     } | own
     if head.classes is None:
         return attributes
@@ -181,15 +188,13 @@ def check_new_categories(model: Any, protected: Any, new: Any) -> None:
     for j, values in known.items():
         name = (names or column_names(new) or range(table.shape[1]))[j]
         unknown = list(set(cells_of(table, j)) - {None, *values})
-        plain = {_plain(value): value for value in values if isinstance(value, str)}
         for value in unknown:
-            if (meant := plain.get(_plain(value))) and value not in cells_of(
-                arranged(protected, names), j
-            ):
+            meant = likely_meant(value, [v for v in values if isinstance(v, str)])
+            if meant and value not in cells_of(arranged(protected, names), j):
                 raise ValueError(
                     f"A new row has {value!r} in column {name!r}, which the model does "
-                    f"not take for its category {meant!r}. Correct it, or if it is a "
-                    "category of its own, give it a name that differs by more."
+                    f"not take for its category {meant[0]!r}. Correct it, or if it is "
+                    "a category of its own, give it a name that differs by more."
                 )
         if unknown and j in encoded:
             lumped.append(f"{listed_values(unknown)} in column {name!r}")
@@ -199,7 +204,3 @@ def check_new_categories(model: Any, protected: Any, new: Any) -> None:
             f"{'; '.join(lumped)}. It gives all unknown values the same features, so "
             "what the patch learns for them applies to every such value, typos too."
         )
-
-
-def _plain(value: Any) -> str:
-    return str(value).strip().casefold()

@@ -8,7 +8,7 @@ import inspect
 import math
 import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from numbers import Integral, Real
 from typing import Any, Self
@@ -21,6 +21,7 @@ from skboost._llboost.linear.feature_subspace import FeatureSubspace
 from skboost._llboost.models import wrappers
 from skboost._llboost.models.libraries import is_made_of_trees
 from skboost._llboost.models.wrappers import is_network, unwrap
+from skboost._llboost.trees.rules import as_rules
 from skboost._utils.backend import HostArray, check_device, to_host
 from skboost._utils.containers import count_rows, is_skorch
 
@@ -147,6 +148,10 @@ _RULES: dict[str, tuple[str, Callable[[Any], bool]]] = {
         "'auto', True or False",
         lambda v: isinstance(v, bool | np.bool_) or _is_one_of(v, "auto"),
     ),
+    "ignore_columns": (
+        "None, or names or positions of columns",
+        lambda v: v is None or isinstance(v, Integral | Iterable),
+    ),
     "max_trees": ("an int >= 1", lambda v: _is_integer(v, 1)),
     "new_classes": ("'error' or 'add'", lambda v: _is_one_of(v, "error", "add")),
 }
@@ -158,13 +163,16 @@ def check_parameters(parameters: dict[str, Any]) -> None:
         if name in parameters and not accepts(parameters[name]):
             raise ValueError(f"{name} must be {allowed}, got {parameters[name]!r}.")
     check_device(parameters.get("device", "cpu"))
+    if parameters.get("rules") is not None:
+        as_rules(parameters["rules"])
 
 
 def uses_trees(model: Any, parameters: dict[str, Any]) -> bool:
     """Resolve ``trees="auto"``."""
     if parameters["trees"] != "auto":
         return bool(parameters["trees"])
-    return parameters["kernel"] is None and is_made_of_trees(model)
+    wanted = parameters["rules"] is not None or is_made_of_trees(model)
+    return wanted and parameters["kernel"] is None
 
 
 def check_combination(estimator: Any, model: Any, *arguments: str) -> None:

@@ -23,6 +23,7 @@ from skboost._utils.backend import HostArray
 from skboost._utils.blocks import in_blocks
 from skboost._utils.containers import ask
 from skboost._utils.rates import most_changes, moved_rows, rate_bound
+from skboost.exceptions import ConflictError
 
 # The path has this many patches on the straight line from one waypoint to the next.
 N_POINTS = 2**16
@@ -35,7 +36,7 @@ class Holdout:
 
     def __init__(self, job: Job, X: Any, unseen: HostArray) -> None:
         self.job, self._X, self._unseen = job, X, unseen
-        self._predictions = self._predict(job.head.patched(None))
+        self._predictions = self._predict(job.head.model)
         self.n_rows = len(self._predictions)
         if job.settings.uses_protect and not job.head.takes_raw_rows:
             first = job.head.read(Sample(next(in_blocks(X))))
@@ -78,7 +79,8 @@ class Holdout:
 
     @cached_property
     def _old_answers(self) -> HostArray:
-        return self._answers(self.scores(None))
+        scores = np.hstack(list(map(self.job.head.original_scores, self._rows)))
+        return self._answers(scores[:, self._unseen])
 
     @cached_property
     def _rows(self) -> list[HeadRows]:
@@ -103,6 +105,12 @@ def hold_back(
         passed = chain(_passing(path, scores, holdout, most), solver.narrower(path[0]))
         patch = _boldest(solver, path, passed, holdout, most)
     n_changed = holdout.count(patch.model)
+    if limit is not None and n_changed > (most := most_changes(holdout.n_rows, limit)):
+        raise ConflictError(
+            f"The rules in force alone change {n_changed:,} of the {holdout.n_rows:,} "
+            f"rows of holdout, and max_change_rate={limit:g} allows {most:,}. Withdraw "
+            "some, or raise the limit."
+        )
     return patch, {
         "change_rate_": n_changed / holdout.n_rows,
         # A patch that was picked for its count has only the limit as its bound.

@@ -134,6 +134,8 @@ class Settings:
     length_scale: float | str = "auto"
     max_trees: int = 300
     max_change_rate: float | None = None
+    rules: Any = None
+    ignore_columns: Any = None
     #: Whether the caller holds the patch to a change rate, once it is found.
     is_limited_later: bool = False
 
@@ -270,6 +272,10 @@ class Head(ABC):
             zip(before, after, strict=True), link, promises
         )
 
+    def original_scores(self, rows: HeadRows) -> HostArray:
+        """Return the user's model's scores. ``scores`` include any rules in force."""
+        return self.scores(rows)
+
     def other_reading(self, model: Any, X: Any) -> HostArray | None:
         """Return the scores that a model's file can also give, if it has two sets."""
         return None
@@ -296,7 +302,7 @@ class Head(ABC):
 
     @abstractmethod
     def patched(self, step: Step | None) -> Any:
-        """Return the model that the user gets; None gives a copy of their own."""
+        """Return the model that the user gets; None gives one without a step."""
 
     @abstractmethod
     def outputs(self, model: Any, X: Any) -> Iterator[constraints.Outputs]:

@@ -191,6 +191,22 @@ def inseparable(job: Job, own: HostArray, others: HostArray) -> ConflictError:
     )
 
 
+def rule_in_the_way(rule: str, rows: HostArray, *, fixed: bool) -> ConflictError:
+    """Return the error for fixed or protected rows that a rule in force covers."""
+    if fixed:
+        return ConflictError(
+            f"The {rule} covers the new rows {_listed_rows(rows)}, and they do not "
+            "come out right under it. Rules in force stay as they are, so withdraw "
+            "it, or check those targets.",
+            rows,
+        )
+    return ConflictError(
+        f"The {rule} breaks the promise to the protected rows {_listed_rows(rows)}. "
+        "Withdraw it, or take those rows out of protect.",
+        protected_rows=rows,
+    )
+
+
 def too_far(job: Job, own: HostArray, others: HostArray, norm: float) -> ConflictError:
     """Return the error for a ``gamma`` below ``norm``, the least that would do."""
     own = _places(job, own)

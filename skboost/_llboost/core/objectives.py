@@ -42,6 +42,8 @@ class Layout(MigratesOnLoad):
         The columns in the model's order, if it picks them by name.
     monotone : tuple of int
         The columns in which it is declared to rise, or to fall.
+    rising, falling : tuple of int
+        Those of them whose direction is known.
     ignored : tuple of int
         The columns that it was told not to use.
     interactions : tuple of tuples of int
@@ -79,6 +81,18 @@ class Layout(MigratesOnLoad):
     ignored: tuple[int, ...] = ()
     interactions: tuple[tuple[int, ...], ...] = ()
     hint: str = ""
+    rising: tuple[int, ...] = ()
+    falling: tuple[int, ...] = ()
+
+
+def directions(signs: dict[int, float]) -> dict[str, Any]:
+    """Return the fields of a ``Layout`` for each column's monotone sign, or 0."""
+    rising, falling = (tuple(j for j in signs if s * signs[j] > 0) for s in (1, -1))
+    return {
+        "monotone": tuple(sorted(rising + falling)),
+        "rising": rising,
+        "falling": falling,
+    }
 
 
 @dataclass(frozen=True)

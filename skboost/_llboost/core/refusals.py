@@ -1,6 +1,6 @@
 """The one table of what cannot be asked for together.
 
-Each row has two things that a fit may be asked for, and a message that names the way
+Each row has the things that a fit may be asked for, and a message that names the way
 out. Most are known from the parameters, and ``validation`` checks them before any row
 is read. A head or a solver checks those that only the fitted model shows.
 """
@@ -20,7 +20,7 @@ _NOT_RANDOM = (
     "a threshold, or several labels a row",
 )
 
-REFUSED = {
+REFUSED: dict[tuple[str, ...], str] = {
     (
         "trees",
         "kernel",
@@ -49,6 +49,9 @@ REFUSED = {
     "like those that the model serves, which neither trained it nor are protected.",
     ("length_scale", "no kernel"): "length_scale belongs to a kernel. Give one, or "
     "leave it out.",
+    ("rules", "no trees"): "Rules are kept as added trees. Leave kernel and trees out.",
+    ("ignore_columns", "no trees", "no kernel"): "A patch of the model's own weights "
+    "cannot ignore columns. Give trees=True or kernel='laplacian'.",
     ("max_trees", "no trees"): "max_trees belongs to added trees. Give trees=True, or "
     "leave it out.",
     ("n_candidates", "no random"): "n_candidates belongs to the random solver. Give "
@@ -59,7 +62,7 @@ REFUSED = {
 
 
 def refuse(*asked: str) -> None:
-    """Raise for the first two of these that do not go together."""
-    for pair, message in REFUSED.items():
-        if set(pair) <= set(asked):
+    """Raise for the first of these that do not go together."""
+    for options, message in REFUSED.items():
+        if set(options) <= set(asked):
             raise ValueError(message)

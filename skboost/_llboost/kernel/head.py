@@ -116,6 +116,7 @@ class KernelHead(ScoredHead, WeightsHead):
     def of(cls, model: Any, protected: Any, new: Sample, settings: Settings) -> Self:
         """Return the head at the given length scale, or at the best of a few."""
         model = cls(model, protected.X, new.X)
+        model.ignore(settings.ignore_columns, new.X)
         points = Points.of(model, protected, new, settings)
         if not isinstance(settings.length_scale, str):
             return model._at(points, float(settings.length_scale), settings)

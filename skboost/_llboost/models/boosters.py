@@ -1,5 +1,6 @@
 """A native ``Booster`` of XGBoost or LightGBM as a scikit-learn estimator."""
 
+from numbers import Real
 from typing import Any, Self
 
 import numpy as np
@@ -11,13 +12,16 @@ from sklearn.utils import Tags
 
 from skboost._llboost.models import libraries
 from skboost._llboost.models.wrappers import unwrap
+from skboost._migrations import MigratesOnLoad
 from skboost._utils.backend import HostArray
 
 # These give a share, as the classifiers' objectives do, but are meant for regression.
 SHARES = "reg:logistic", "cross_entropy"
 
 
-def wrap_booster(booster: Any, classes: ArrayLike | None = None) -> FrozenEstimator:
+def wrap_booster(
+    booster: Any, classes: ArrayLike | None = None, *, threshold: float | None = None
+) -> FrozenEstimator:
     """Make a frozen regressor or classifier of XGBoost's or LightGBM's ``Booster``.
 
     It predicts with the trees that the booster's own ``predict`` uses by default. A
@@ -30,6 +34,9 @@ def wrap_booster(booster: Any, classes: ArrayLike | None = None) -> FrozenEstima
     classes : array-like of shape (n_classes,), default=None
         The label of each of the booster's classes 0, 1 and so on. None gives a
         classifier with those numbers, or a regressor, as the objective says.
+    threshold : float, default=None
+        Of two classes, predict the second from this probability on. A patch keeps and
+        fixes those decisions. The booster's own file does not hold the threshold.
 
     Returns
     -------
@@ -47,19 +54,23 @@ def wrap_booster(booster: Any, classes: ArrayLike | None = None) -> FrozenEstima
     >>> wrap_booster(booster, classes=["low", "high"]).predict([[10], [90]])
     array(['low', 'high'], dtype='<U4')
     """
-    if not _is_booster(booster):
+    if not is_booster(booster):
         raise TypeError(
             "wrap_booster takes a Booster of XGBoost or LightGBM, and got "
             f"{type(booster).__name__}. Wrap a fitted estimator in FrozenEstimator."
         )
     objective = libraries.read_objective(booster)
     regresses = objective.response in ("identity", "exp", "square")
-    if classes is None and (regresses or objective.name in SHARES):
+    if (
+        classes is None
+        and threshold is None
+        and (regresses or objective.name in SHARES)
+    ):
         return FrozenEstimator(BoosterRegressor(booster))
     if regresses:
         raise ValueError(
             f"The booster's objective {objective.name!r} gives no probabilities, so it "
-            "makes a regressor. Leave classes out."
+            "makes a regressor. Leave classes and threshold out."
         )
     one_row = np.zeros((1, BoosterRegressor(booster).n_features_in_))
     n_scores = _predict(booster, one_row, raw=True).size
@@ -75,19 +86,27 @@ def wrap_booster(booster: Any, classes: ArrayLike | None = None) -> FrozenEstima
             f"The booster has {n_classes} classes, so classes must list {n_classes} "
             f"distinct labels, got {labels}."
         )
-    return FrozenEstimator(BoosterClassifier(booster, labels))
+    if threshold is not None:
+        share = isinstance(threshold, Real) and 0 < threshold < 1
+        if not (share and n_scores == 1 and objective.response == "sigmoid"):
+            raise ValueError(
+                "threshold is a probability between 0 and 1, for a booster with one "
+                f"log-odds a row. Got {threshold!r} and the objective "
+                f"{objective.name!r}."
+            )
+    return FrozenEstimator(BoosterClassifier(booster, labels, threshold))
 
 
 def check_wrapped(model: Any) -> None:
     """Raise for a native booster in the place of an estimator."""
-    if _is_booster(unwrap(model).last):
+    if is_booster(unwrap(model).last):
         raise TypeError(
             "A native Booster is no scikit-learn estimator. Wrap it: give "
             "skboost.wrap_booster(booster) in its place."
         )
 
 
-def _is_booster(model: Any) -> bool:
+def is_booster(model: Any) -> bool:
     """Tell whether this is the native model of XGBoost or LightGBM."""
     named = any(kind.__name__ == "Booster" for kind in type(model).__mro__)
     return named and bool(libraries.library_of(model))
@@ -132,12 +151,15 @@ class BoosterRegressor(RegressorMixin, _WrappedBooster):
         return _predict(self.booster_, X, raw=False)
 
 
-class BoosterClassifier(ClassifierMixin, _WrappedBooster):
+class BoosterClassifier(MigratesOnLoad, ClassifierMixin, _WrappedBooster):
     """A classifier whose native model is ``booster_``."""
 
-    def __init__(self, booster: Any, classes: HostArray) -> None:
+    def __init__(
+        self, booster: Any, classes: HostArray, threshold: float | None = None
+    ) -> None:
         super().__init__(booster)
         self.classes = self.classes_ = classes
+        self.threshold = threshold
 
     def decision_function(self, X: ArrayLike) -> HostArray:
         """Return the booster's raw scores."""
@@ -153,5 +175,7 @@ class BoosterClassifier(ClassifierMixin, _WrappedBooster):
         return np.c_[1 - shares, shares]
 
     def predict(self, X: ArrayLike) -> HostArray:
-        """Return the likeliest class."""
+        """Return the likeliest class, or the second from the threshold on."""
+        if self.threshold is not None:
+            return self.classes_[(self.predict_proba(X)[:, 1] >= self.threshold) * 1]
         return self.classes_[self.predict_proba(X).argmax(axis=1)]

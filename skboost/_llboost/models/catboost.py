@@ -60,7 +60,7 @@ def read(model: Any) -> Objective:
     layout = Layout(
         ignored=tuple(map(int, (*parameters.get("ignored_features", ()), *unused))),
         names=tuple(model.feature_names_),
-        monotone=tuple(sorted(int(j) for j, sign in signs.items() if sign)),
+        **objectives.directions({int(j): sign for j, sign in signs.items()}),
         categorical=tuple(sorted(words)),
         as_text=True,
         float32=True,

@@ -80,13 +80,14 @@ class ColumnReader:
         if groups and len(free) > 1 and not any(free <= set(each) for each in groups):
             raise ValueError(
                 "The model has interaction constraints, and a correction that read all "
-                "its columns would break them. Fit the model again with the new rows."
+                "its columns would break them. Give ignore_columns all columns but "
+                "those of one group."
             )
 
     def __call__(
         self, X: Any, only: Sequence[int] | HostArray | None = None
     ) -> HostArray:
-        """Return numbers and indices of categories, with NaN for any other value."""
+        """Return numbers and indices of categories, with NaN for a missing value."""
         table = arranged(X, self.names)
         if table.shape[1] != self.n_columns:
             raise ValueError(
@@ -112,11 +113,15 @@ class ColumnReader:
         return cells[:, ~words], np.nan_to_num(cells[:, words], nan=-1)
 
     def codes(self, j: int, values: list[Any]) -> HostArray:
-        """Return each value's index among a column's categories, or NaN."""
+        """Return each value's index among a column's categories: -1 for another one."""
         index = {value: k for k, value in enumerate(self.categories[j])}
         if self.layout.as_text:
-            values = [None if value is None else str(value) for value in values]
-        return np.array([index.get(value, math.nan) for value in values], dtype=float)
+            values = [None if is_missing(value) else str(value) for value in values]
+        # A library that takes codes reads any other category as missing.
+        other = math.nan if self.layout.takes_codes else -1
+        return np.array(
+            [index.get(v, math.nan if is_missing(v) else other) for v in values], float
+        )
 
     def _numbers(self, table: Any, wanted: HostArray) -> HostArray:
         layout = self.layout
@@ -181,7 +186,7 @@ def arranged(X: Any, names: tuple[str, ...] | None) -> Any:
                 "the steps that turn them into features part of a Pipeline."
             )
         values = np.asarray(X, dtype=object)  # numbers in a list stay numbers
-    return values.reshape(len(values), -1)
+    return values.reshape(len(values), math.prod(values.shape[1:]))
 
 
 def cells_of(table: Any, j: int) -> list[Any]:
@@ -192,8 +197,12 @@ def cells_of(table: Any, j: int) -> list[Any]:
         column = table[:, j]
         pairs = zip(column.to_list(), column.is_null().to_list(), strict=True)
         values = [None if null else value for value, null in pairs]
-    # Only NaN differs from itself. pandas' NA, in an array of objects, does not say.
-    return [v if (same := v == v) is True or same is np.True_ else None for v in values]
+    return [None if is_missing(value) else value for value in values]
+
+
+def is_missing(value: Any) -> bool:
+    """Tell None, NaN and pandas' NA, which does not say whether it equals itself."""
+    return value is None or not ((same := value == value) is True or same is np.True_)
 
 
 def _is_category(table: Any, j: int) -> bool:
@@ -261,3 +270,9 @@ def _word_columns(layout: Layout, table: Any) -> list[int]:
         return not converts and any(isinstance(cell, str) for cell in cells)
 
     return list(filter(holds_words, suspects))
+
+
+def likely_meant(value: Any, known: Sequence[Any]) -> list[Any]:
+    """Return the known categories that differ from a value only in case or spaces."""
+    plain = str(value).strip().casefold()
+    return [each for each in known if str(each).strip().casefold() == plain]

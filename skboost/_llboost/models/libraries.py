@@ -3,10 +3,12 @@
 To support another library, write its file and list it here.
 """
 
+from dataclasses import replace
 from typing import Any
 
 import narwhals.stable.v2 as nw
 import numpy as np
+from scipy.special import logit
 from sklearn.ensemble import GradientBoostingClassifier, GradientBoostingRegressor
 
 from skboost._llboost.core.objectives import Objective
@@ -37,7 +39,12 @@ def library_of(model: Any) -> str:
 def read_objective(model: Any) -> Objective:
     """Read a fitted last step, or a native ``Booster`` of XGBoost or LightGBM."""
     if library := library_of(model):
-        return _READERS[library].read(model)
+        objective = _READERS[library].read(model)
+        if (share := vars(model).get("threshold")) and "booster_" in vars(
+            model
+        ):  # ours
+            return replace(objective, threshold=float(logit(share)) / objective.scale)
+        return objective
     return sklearn.read(model, read_objective)
 
 
@@ -114,5 +121,6 @@ def as_booster_takes(model: Any, X: Any, *, thorough: bool = False) -> Any:
 
 
 def listed_values(values: list[Any]) -> str:
+    """Return the first few values as text."""
     shown = ", ".join(map(repr, sorted(values, key=str)[:MAX_SHOWN]))
     return shown + " and others" * (len(values) > MAX_SHOWN)

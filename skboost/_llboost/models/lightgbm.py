@@ -6,7 +6,6 @@ The text has each objective under one name, and is all that a loaded model has.
 import json
 import math
 import re
-from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -19,7 +18,6 @@ from skboost._llboost.core.objectives import Layout, Objective
 from skboost._llboost.models.columns import ColumnReader
 from skboost._llboost.models.tree import AddedTrees, Cut, Tree
 from skboost._llboost.models.writer import TableReader, Writer
-from skboost._utils.backend import HostArray
 
 _OBJECTIVES: dict[str, dict[str, Any]] = {
     "regression": {},
@@ -44,9 +42,7 @@ _OBJECTIVES: dict[str, dict[str, Any]] = {
 
 # The bits of a node's decision_type. The next two say which values are missing.
 CATEGORICAL, DEFAULT_LEFT = 1, 2
-# With NONE a missing value is read as 0, with ZERO a 0 is missing too, and with NAN
-# they differ.
-NONE, ZERO, NAN = 0, 1, 2
+NAN = 2  # NaN is the missing value, and 0 is not
 END = "end of trees\n"
 
 
@@ -139,7 +135,7 @@ def _layout(booster: Any, header: dict[str, str], settings: dict[str, str]) -> L
     return Layout(
         ignored=tuple(unused),
         interactions=tuple(map(tuple, groups)),
-        monotone=tuple(j for j, sign in enumerate(signs) if sign != "0"),
+        **objectives.directions(dict(enumerate(map(int, signs)))),
         categorical=tuple(categorical),
         categories=tuple(map(tuple, booster.pandas_categorical or ())),
         takes_codes=True,
@@ -153,8 +149,9 @@ class LightGBMWriter(Writer):
 
     is_native = True
 
-    def __init__(self, last: Any, objective: Objective, n_outputs: int) -> None:
-        super().__init__(last, objective, n_outputs)
+    def __init__(self, last: Any, objective: Objective) -> None:
+        super().__init__(last, objective)
+        self.n_outputs = last.booster_.num_model_per_iteration()
         # The text ends at the best iteration, as predictions do.
         self._text = last.booster_.model_to_string()
         if "\naverage_output\n" in self._text:
@@ -165,15 +162,32 @@ class LightGBMWriter(Writer):
         if str(getattr(last, "pred_early_stop", "")).lower() in ("true", "1"):
             raise self._refuse("pred_early_stop", "predict would stop before them")
 
-    def reader(
-        self, columns: ColumnReader, used: HostArray, is_sparse: bool
-    ) -> TableReader:
-        reader, categories = (
-            super().reader(columns, used, is_sparse),
-            columns.categories,
-        )
-        types = missing_types(self._text)
-        zeros = {j: 0.0 for j in types.keys() - categories if types[j] == NONE}
+    def names(self) -> tuple[str, ...] | None:
+        names = tuple(self.last.booster_.feature_name())
+        return None if names[0] == "Column_0" else names
+
+    def add_categories(
+        self, reader: TableReader, j: int, values: Sequence[Any]
+    ) -> None:
+        """Also find a column's list, if no table has shown which columns have one."""
+        columns, lists = reader.columns, self.objective.layout.categories
+        if sum(map(bool, columns.n_own.values())) < sum(map(bool, lists)):
+            fitting = {own for own in lists if set(values) <= set(own)}
+            if len(fitting) == 1:
+                columns.categories[j] = own = fitting.pop()
+                columns.n_own[j] = len(own)
+                if j not in (columns.layout.categorical or ()):
+                    vars(reader)["ordered"] = (*reader.ordered, j)
+                return
+            if j in columns.categories:
+                raise ValueError(
+                    "The model does not record which column has these categories. Give "
+                    "the rules to an LLBoost estimator, which has your rows."
+                )
+        super().add_categories(reader, j, values)
+
+    def reader(self, columns: ColumnReader, is_sparse: bool) -> TableReader:
+        reader, categories = super().reader(columns, is_sparse), columns.categories
         # The model compares ordered categories' codes, so a new one can get none.
         ordered = {
             j: categories[j][:n]
@@ -183,7 +197,6 @@ class LightGBMWriter(Writer):
         return replace(
             reader,
             columns=replace(columns, categories=categories | ordered),
-            fills=zeros | reader.fills,
             ordered=tuple(ordered),
         )
 
@@ -198,7 +211,7 @@ class LightGBMWriter(Writer):
         booster, levels = last.booster_, last.booster_.pandas_categorical
         # A new category needs a code of its own, or it would be read as missing.
         longer = iter([columns.categories[j] for j, n in columns.n_own.items() if n])
-        if any(columns.n_own.values()):
+        if sum(map(bool, columns.n_own.values())) == sum(map(bool, levels or ())) > 0:
             levels = [own and next(longer) for own in levels]
         outputs = self._in_own_terms(step, reader)
         booster.model_from_string(_with_trees(self._text, outputs, levels))
@@ -208,24 +221,6 @@ class LightGBMWriter(Writer):
         if self.last.booster_.best_iteration > 0:
             booster.best_iteration = booster.current_iteration()
         return last
-
-
-def missing_types(text: str) -> defaultdict[int, int]:
-    """Return what is missing in each column that the model compares with thresholds.
-
-    Any other column gets what the model's parameters ask for.
-    """
-    usual = ZERO if "[zero_as_missing: 1]" in text else NAN
-    usual = NONE if "[use_missing: 0]" in text else usual
-    types = defaultdict[int, int](lambda: usual)
-    columns, decisions = (
-        map(int, " ".join(re.findall(f"^{key}=(.*)", text, re.MULTILINE)).split())
-        for key in ("split_feature", "decision_type")
-    )
-    for column, decision in zip(columns, decisions, strict=True):
-        if not decision & CATEGORICAL:
-            types[column] = max(types.get(column, NONE), decision >> 2)
-    return types
 
 
 def _with_trees(

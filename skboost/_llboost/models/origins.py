@@ -11,6 +11,7 @@ import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -20,8 +21,9 @@ from sklearn.feature_selection import SelectorMixin
 from sklearn.frozen import FrozenEstimator
 from sklearn.pipeline import FeatureUnion, Pipeline
 
+from skboost._llboost.models.columns import ColumnReader
 from skboost._utils.backend import HostArray
-from skboost._utils.containers import as_dense
+from skboost._utils.containers import as_dense, column_names
 
 # A larger value never gives a smaller one.
 _SCALERS = (
@@ -210,3 +212,39 @@ def _transform_column(
     rows[:, source] = values
     made = step.transform(rows)[:, [output]]
     return (as_dense(made))[:, 0]
+
+
+def given_names(steps: Sequence[Any], X: Any, columns: ColumnReader) -> list[str]:
+    """Name the user's columns, in the order that the model's first step has."""
+    if not steps:
+        return list(columns.names or numbered(columns.n_columns))
+    if (names := getattr(steps[0], "feature_names_in_", column_names(X))) is not None:
+        return list(names)
+    width = X.shape[1] if len(getattr(X, "shape", ())) == 2 else 1
+    return numbered(getattr(steps[0], "n_features_in_", width))
+
+
+def numbered(n_columns: int) -> list[str]:
+    """Return the names of an array's columns."""
+    return [f"x{j}" for j in range(n_columns)]
+
+
+def columns_made_from(
+    wanted: Any, steps: Sequence[Any], X: Any, columns: ColumnReader
+) -> tuple[int, ...]:
+    """Return the last step's columns that may depend on these names or positions."""
+    given, sources = given_names(steps, X, columns), set()
+    own = list(column_names(X) or given)
+    for each in np.array(
+        wanted if isinstance(wanted, str | Integral) else list(wanted), object, ndmin=1
+    ):
+        is_position = isinstance(each, Integral) and not isinstance(each, bool)
+        name = own[int(each)] if is_position and -len(own) <= each < len(own) else each
+        if name not in own:
+            raise ValueError(
+                f"ignore_columns has {each!r}, which is neither a name nor a position "
+                f"among the {len(own):,} columns of X: {own!r:.200}."
+            )
+        sources |= {j for j, other in enumerate(given) if other == name}
+    origins = trace_columns(steps, len(given), columns.n_columns)
+    return tuple(j for j, origin in enumerate(origins) if origin.sources & sources)

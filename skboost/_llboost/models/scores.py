@@ -7,6 +7,7 @@ that of added trees build on this.
 
 import copy
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -19,8 +20,10 @@ from skboost._llboost.core.constraints import Outputs
 from skboost._llboost.core.head import Head, encode
 from skboost._llboost.core.links import Link, Response, Sigmoid, Softmax
 from skboost._llboost.models import corrected, linear_models, wrappers
+from skboost._llboost.models.columns import ColumnReader
 from skboost._llboost.models.libraries import library_of, read_objective
-from skboost._llboost.models.wrappers import unwrap
+from skboost._llboost.models.origins import columns_made_from
+from skboost._llboost.models.wrappers import Unwrapped, unwrap
 from skboost._utils import containers
 from skboost._utils.backend import HostArray
 
@@ -44,19 +47,35 @@ class ScoredHead(Head):
 
     takes_raw_rows = always_has_room = True
 
-    def __init__(self, model: Any, *samples: Any) -> None:
+    def __init__(self, model: Any, *samples: Any, floored: bool = False) -> None:
         self.model, self.unwrapped = model, unwrap(model)
         self.objective = read_objective(self.unwrapped.original)
         self.objective.check(is_classifier(model))
         self.classes = None
         self.precision, self._threshold = containers.precision_of(float), 0.0
-        self._plain: Any
         tested = [self.unwrapped.transform(_some_rows(X)) for X in samples]
+        self._plain = without_correction(
+            self.unwrapped, self.objective, tested, floored=floored
+        )
         if is_classifier(model):
-            self._read_classifier(tested)
+            self._read_classifier()
         else:
-            self._read_regressor(tested[0])
+            self._read_regressor()
         self.n_outputs = self._plain.scores(tested[-1]).shape[1]
+
+    def ignore(self, wanted: Any, X: Any) -> None:
+        """Keep the correction from reading these of the user's columns, like X's."""
+        if wanted is not None:
+            layout, inputs = (
+                self.objective.layout,
+                self.unwrapped.transform(_some_rows(X)),
+            )
+            made = columns_made_from(
+                wanted, self.unwrapped.steps, X, ColumnReader.fit(layout, inputs)
+            )
+            self.objective = replace(
+                self.objective, layout=replace(layout, ignored=layout.ignored + made)
+            )
 
     def old_scores(self, X: Any) -> HostArray:
         """Return the old scores of the user's rows: (n_outputs, n_rows)."""
@@ -124,23 +143,16 @@ class ScoredHead(Head):
             partial(containers.ask, model, "predict_proba", X) if has_shares else None,
         )
 
-    def _read_regressor(self, rows: Any) -> None:
+    def _read_regressor(self) -> None:
         name, scale = self.objective.response, self.objective.scale
         transformers = self.unwrapped.target_transformers
         if transformers or name != "identity":
             self.response = Response(name, scale, transformers)
-        # In another type, the inverse transform would round every prediction otherwise.
-        own_type = containers.ask(self.unwrapped.last, "predict", rows).dtype
-        keeps_type = bool(transformers) and own_type == np.float32
-        if keeps_type:
-            self.precision = containers.precision_of(own_type)
-        self._plain = corrected.CorrectedRegressor(
-            self.unwrapped.last, None, name, scale, keeps_type
-        )
+        if self._plain.keeps_type:
+            self.precision = containers.precision_of(np.float32)
 
-    def _read_classifier(self, tested: list[Any]) -> None:
-        cutter, threshold = self.unwrapped.thresholded, self.objective.threshold
-        self._plain = plain = _decider(self.unwrapped.last, tested, threshold, cutter)
+    def _read_classifier(self) -> None:
+        cutter, plain = self.unwrapped.thresholded, self._plain
         self.classes, self._threshold = plain.classes_, plain.threshold
         slope = plain.slope or 1.0
         logits = plain.proportional or plain.source == "probabilities"
@@ -154,8 +166,31 @@ class ScoredHead(Head):
             self._threshold = level + (-1e-13 if second else 1e-13) * max(1, abs(level))
 
 
+def without_correction(
+    unwrapped: Unwrapped,
+    objective: objectives.Objective,
+    tested: list[Any],
+    *,
+    floored: bool,
+) -> Any:
+    """Return the last layer as a corrected model, whose correction is still None.
+
+    ``tested`` has some sets of rows as that layer takes them. If ``floored``, the
+    scores of a model of probabilities do not depend on whether those rows show a 0.
+    """
+    last, cutter = unwrapped.last, unwrapped.thresholded
+    if is_classifier(last):
+        return _decider(last, tested, objective.threshold, cutter, floored)
+    # In another type, the inverse transform would round every prediction otherwise.
+    single = containers.ask(last, "predict", tested[0]).dtype == np.float32
+    keeps_type = bool(unwrapped.target_transformers) and single
+    return corrected.CorrectedRegressor(
+        last, None, objective.response, objective.scale, keeps_type
+    )
+
+
 def _decider(
-    last: Any, tested: list[Any], threshold: float, cutter: Any
+    last: Any, tested: list[Any], threshold: float, cutter: Any, floored: bool
 ) -> corrected.CorrectedClassifier:
     """Find the scores that decide a classifier's labels, or those of its ``cutter``."""
 
@@ -183,6 +218,7 @@ def _decider(
         )
     floor = FLOORS[shares is None or bool(shares.all())]
     for source in sources:
+        floor = FLOORS[0] if floored and source == "probabilities" else floor
         plain = corrected.CorrectedClassifier(
             last, None, floor, source, threshold=threshold
         )

@@ -161,12 +161,11 @@ def _layout(model: Any) -> Layout:
     if isinstance(signs, dict):
         signs = [signs.get(name, 0) for name in names or ()]
     marks = getattr(model, "is_categorical_", None)
-    monotone, categorical = (
-        () if each is None else tuple(np.flatnonzero(each).tolist())
-        for each in (signs, marks)
-    )
-    layout = Layout(
-        names, monotone, categorical, float32=isinstance(model, _FLOAT32_TREES)
+    layout = objectives.Layout(
+        names,
+        categorical=() if marks is None else tuple(np.flatnonzero(marks).tolist()),
+        float32=isinstance(model, _FLOAT32_TREES),
+        **objectives.directions({} if signs is None else dict(enumerate(signs))),
     )
     return replace(layout, interactions=_interactions(model))
 
@@ -236,6 +235,10 @@ class StagesWriter(Writer):
     """Serves scikit-learn's ``GradientBoostingRegressor`` and its classifier."""
 
     is_native, dtype = True, np.float32
+
+    def __init__(self, last: Any, objective: objectives.Objective) -> None:
+        super().__init__(last, objective)
+        self.n_outputs = last.estimators_.shape[1]
 
     def layout(self) -> Layout:
         return replace(super().layout(), categorical=())

@@ -5,8 +5,10 @@ value and a code for a category.
 """
 
 import math
+from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import Self
 
 import numpy as np
@@ -148,6 +150,32 @@ class Tree:
             counts = [0, *counts[:place], n_rows, *counts[place:]]
         return type(self)(self.output, tuple(cuts), np.array(values), np.array(counts))
 
+    def outside(self, boxes: Sequence[Box]) -> Self:
+        """Return a tree that is 0 in the boxes, and this one everywhere else.
+
+        Each leaf that a box reaches into is cut further, by the boxes' own cuts.
+        """
+        cuts: list[Cut | None] = []
+        values, counts, children = [], [], self.children()
+        # Each entry: a node of this tree, the boxes that reach there with the cuts that
+        # are still open, and whether the node's rows are counted there.
+        pending = deque([(0, list(boxes), True)])
+        while pending:
+            node, near, counted = pending.popleft()
+            cut, value = self.cuts[node], self.values[node] * (() not in near)
+            if cut is None and value and near:
+                cut = _middle_cut(near)
+            cuts.append(cut)
+            values.append(0.0 if cut else value)
+            counts.append(0 if cut else self.counts[node] * counted)
+            if cut:
+                sides = [_on_side(near, (cut, right)) for right in (False, True)]
+                emptier = len(sides[1]) < len(sides[0])
+                for right, child in enumerate(children.get(node, (node, node))):
+                    keeps_rows = counted and (child != node or right == emptier)
+                    pending.append((child, sides[right], keeps_rows))
+        return type(self)(self.output, tuple(cuts), np.array(values), np.array(counts))
+
     def statistics(self) -> tuple[HostArray, HostArray, HostArray]:
         """Return each node's rows, mean value, and the sum of squares that it splits.
 
@@ -162,6 +190,42 @@ class Tree:
         return counts, means, gains
 
 
+def _middle_cut(boxes: list[Box]) -> Cut:
+    """Return the median cut on the column that the boxes cut most often."""
+    cuts = [cut for box in boxes for cut, _ in box]
+    column = Counter(cut.column for cut in cuts).most_common(1)[0][0]
+    own = sorted((c for c in cuts if c.column == column), key=lambda c: c.threshold)
+    return own[len(own) // 2]
+
+
+def _on_side(boxes: list[Box], side: tuple[Cut, bool]) -> list[Box]:
+    """Return the boxes that reach one side of a cut, less the cuts that it settles."""
+    found = []
+    for box in boxes:
+        settled = [
+            _settles(side, each) if each[0].column == side[0].column else None
+            for each in box
+        ]
+        if False not in settled:
+            found.append(
+                tuple(each for each, s in zip(box, settled, strict=True) if not s)
+            )
+    return found
+
+
+@lru_cache(maxsize=2**16)
+def _settles(side: tuple[Cut, bool], other: tuple[Cut, bool]) -> bool | None:
+    """Tell whether all values on a side lie on the other, or none do. None is some."""
+    values = [-math.inf, math.nan]
+    for cut, _ in side, other:
+        ends = cut.threshold, math.nextafter(cut.threshold, math.inf)
+        values += cut.categories or ends
+    here, there = (
+        cut.goes_right(np.array(values)) == right for cut, right in (side, other)
+    )
+    return True if there[here].all() else None if there[here].any() else False
+
+
 @dataclass(frozen=True, repr=False, eq=False)
 class Round:
     """At most one tree for each output. A box names the ``row`` that it fixes."""
@@ -170,10 +234,30 @@ class Round:
     row: int | None = None
     box: Box = ()
 
+    def change(self) -> HostArray:
+        """Return what a box adds to each output."""
+        return np.array([tree.values.sum() for tree in self.trees])
+
     def with_values(self, values: Sequence[HostArray]) -> Self:
         """Return trees of the same shapes, with other values."""
         pairs = zip(self.trees, values, strict=True)
         return replace(self, trees=tuple(replace(t, values=v) for t, v in pairs))
+
+
+def box_round(
+    box: Box, change: HostArray, rows: HostArray | None = None, row: int | None = None
+) -> Round:
+    """Return a tree for each output, which adds that output's ``change`` in the box.
+
+    The nodes count these ``rows`` of a table, if there are any.
+    """
+    inside, left_out = ([0], [0] * len(box)) if rows is None else rows_in(box, rows)
+    unit = Tree.leaf(0, 1.0, len(inside)).within(box, left_out)
+    trees = (
+        replace(unit, output=k, values=value * unit.values, is_rule=True)
+        for k, value in enumerate(change)
+    )
+    return Round(tuple(trees), row, box)
 
 
 @dataclass(frozen=True, eq=False)
@@ -215,8 +299,21 @@ class AddedTrees:
         def of_tree(tree: Tree) -> Tree:
             return replace(tree, cuts=tuple(cut and changed(cut) for cut in tree.cuts))
 
-        rounds = (Round(tuple(map(of_tree, each.trees))) for each in self.rounds)
+        rounds = (
+            Round(
+                tuple(map(of_tree, r.trees)),
+                r.row,
+                tuple((changed(c), s) for c, s in r.box),
+            )
+            for r in self.rounds
+        )
         return type(self)(tuple(rounds))
+
+    def cuts(self) -> Iterator[Cut]:
+        """Yield every cut."""
+        return (
+            cut for r in self.rounds for tree in r.trees for cut in tree.cuts if cut
+        )
 
     def by_output(self, n_outputs: int) -> list[list[Tree]]:
         """Return for each output its tree of every round, which may be a leaf of 0."""

@@ -6,14 +6,15 @@ missing value. So the writer makes the ``TableReader``, before any tree is grown
 
 import copy
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from numbers import Real
 from typing import Any, ClassVar
 
 import numpy as np
 
 from skboost._llboost.core.objectives import Layout, Objective
-from skboost._llboost.models.columns import ColumnReader
+from skboost._llboost.models.columns import ColumnReader, likely_meant
 from skboost._llboost.models.tree import AddedTrees, Cut, Tree
 from skboost._migrations import MigratesOnLoad
 from skboost._utils.backend import HostArray
@@ -99,28 +100,73 @@ class Writer:
     """
 
     is_native: ClassVar[bool] = False
+    #: The number of scores a row, which a native writer reads from the model.
+    n_outputs: int
+    #: Whether the model's stored lists of categories can grow.
+    learns_categories: ClassVar[bool] = True
 
     #: The precision in which the added trees will compare values with thresholds.
     dtype: ClassVar[type] = np.float64
 
-    def __init__(self, last: Any, objective: Objective, n_outputs: int) -> None:
-        self.last, self.objective, self.n_outputs = last, objective, n_outputs
+    def __init__(self, last: Any, objective: Objective) -> None:
+        self.last, self.objective = last, objective
+
+    def names(self) -> tuple[str, ...] | None:
+        """Return the names of the model's columns, if it has any."""
+        return self.objective.layout.names
 
     def layout(self) -> Layout:
         """Return how the added trees will read their columns."""
         return replace(self.objective.layout, float32=self.dtype is np.float32)
 
-    def reader(
-        self, columns: ColumnReader, used: HostArray, is_sparse: bool
-    ) -> TableReader:
-        """Return what makes a table in which the added trees see no more than that."""
-        layout = columns.layout
+    def reader(self, columns: ColumnReader, is_sparse: bool) -> TableReader:
+        """Return a reader of all columns, which tells apart what the model can."""
+        layout, used = columns.layout, np.arange(columns.n_columns)
         absent = 0.0 if is_sparse and layout.absent_is_missing else math.nan
         same = absent, layout.missing, layout.missing_as
         fill = next((value for value in same if not math.isnan(value)), None)
         numeric = set(used.tolist()) - set(columns.categories)
         fills = {} if fill is None else dict.fromkeys(numeric, fill)
         return TableReader(columns, used, fills, dtype=self.dtype)
+
+    def add_categories(
+        self, reader: TableReader, j: int, values: Sequence[Any]
+    ) -> None:
+        """Give a reader the values that a rule lists, where the model can take them."""
+        columns, layout = reader.columns, reader.columns.layout
+        if j not in columns.categories:
+            if layout.categorical is not None or all(
+                isinstance(v, Real) for v in values
+            ):
+                return
+            columns.categories[j], columns.n_own[j] = (), 0
+        known = columns.categories[j]
+        values = list(map(str, values)) if layout.as_text else values
+        for value in values:
+            if value not in known and (
+                meant := likely_meant(value, known[: columns.n_own[j]])
+            ):
+                raise ValueError(
+                    f"The model has the category {meant[0]!r}, and not {value!r}."
+                )
+        if layout.takes_codes and not columns.n_own[j]:
+            values = [v for v in values if isinstance(v, int) and v >= 0]
+        if not columns.n_own[j] or (self.learns_categories and j not in reader.ordered):
+            columns.categories[j] = tuple(dict.fromkeys((*known, *values)))
+
+    def with_trees(self, step: AddedTrees, reader: TableReader, plain: Any) -> Any:
+        """Return a copy of the last layer with the trees, in it or beside it.
+
+        ``plain`` is that layer with no correction yet, which a native writer ignores.
+        """
+        if not step.rounds:
+            return self.copy_of_last()
+        step, reader = _with_only_what_is_cut(step, reader)
+        if self.is_native:
+            return self.write(step, reader)
+        corrected = copy.deepcopy(plain)
+        corrected.correction = TreeCorrection(reader, step, self.n_outputs)
+        return corrected
 
     def copy_of_last(self) -> Any:
         """Return a copy of the model's last step."""
@@ -157,3 +203,30 @@ class Writer:
             f"Trees cannot be added to a model with {mode}: {reason}. Give "
             "kernel='laplacian', which patches any model."
         )
+
+
+def _with_only_what_is_cut(
+    step: AddedTrees, reader: TableReader
+) -> tuple[AddedTrees, TableReader]:
+    """Keep the columns that are cut, and of categories the model's own and those cut.
+
+    The others are values of the user's rows, which the returned model must not hold.
+    """
+    columns, used = reader.columns, reader.used.tolist()
+    kept = {j: set(range(n)) for j, n in columns.n_own.items()}
+    for cut in step.cuts():
+        kept.get(used[cut.column], set()).update(cut.categories)
+    codes = {j: {old: new for new, old in enumerate(sorted(kept[j]))} for j in kept}
+    places = {
+        old: new for new, old in enumerate(sorted({c.column for c in step.cuts()}))
+    }
+
+    def recoded(cut: Cut) -> Cut:
+        listed = (codes[used[cut.column]][code] for code in cut.categories)
+        return Cut(places[cut.column], cut.threshold, cut.missing_right, tuple(listed))
+
+    values = {j: tuple(columns.categories[j][old] for old in codes[j]) for j in codes}
+    columns = replace(columns, categories=values)
+    return step.with_cuts(recoded), replace(
+        reader, columns=columns, used=reader.used[list(places)]
+    )

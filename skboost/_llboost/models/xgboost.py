@@ -74,15 +74,14 @@ def read(model: Any) -> Objective:
     }
     training = _flat(learner["gradient_booster"])
     signs = _numbers(training.get("monotone_constraints", ""))
-    monotone = tuple(np.flatnonzero(signs).tolist())
     # Training sets up a metric. A booster without one is from a file, or else unusual.
-    inferred = () if signs or learner["metrics"] else _monotone(booster)
+    inferred = {} if signs or learner["metrics"] else _monotone(booster)
     groups = json.loads(training.get("interaction_constraints") or "[]")
     kinds = booster.feature_types or ()
     categorical = tuple(j for j, kind in enumerate(kinds) if kind == "c")
     missing = getattr(model, "missing", None)
     layout = Layout(
-        monotone=monotone or inferred,
+        **objectives.directions(inferred or dict(enumerate(signs))),
         hint=INFERRED * bool(inferred),
         interactions=tuple(map(tuple, groups)),
         categorical=categorical,
@@ -107,8 +106,8 @@ def check_table(model: Any, names: tuple[str, ...] | None) -> int:
     return list(booster_of(model).feature_types or ()).count("c")
 
 
-def _monotone(booster: Any) -> tuple[int, ...]:
-    """Find the columns that look constrained, from the trees alone.
+def _monotone(booster: Any) -> dict[int, float]:
+    """Find the columns that look constrained, and their signs, from the trees alone.
 
     Under a constraint, every leaf on one side of a split is at most every leaf on the
     other side.
@@ -126,11 +125,11 @@ def _monotone(booster: Any) -> tuple[int, ...]:
                 )
                 low[node] = min(low[left], low[right])
                 high[node] = max(high[left], high[right])
-    return tuple(
-        column
-        for column, splits in sorted(directions.items())
+    return {
+        column: 1 if np.all(splits, axis=0)[0] else -1
+        for column, splits in directions.items()
         if len(splits) >= MIN_MONOTONE_SPLITS and np.all(splits, axis=0).any()
-    )
+    }
 
 
 def booster_of(model: Any) -> Any:
@@ -170,16 +169,19 @@ def _values(column: dict[str, Any]) -> tuple[Any, ...]:
 class XGBoostWriter(Writer):
     """Serves XGBoost's boosted trees, DART and random forests."""
 
-    is_native, dtype = True, np.float32
+    is_native, learns_categories, dtype = True, False, np.float32
 
-    def __init__(self, last: Any, objective: Objective, n_outputs: int) -> None:
-        super().__init__(last, objective, n_outputs)
-        document = document_of(booster_of(last))
-        trees = forest_of(document)["trees"]
+    def __init__(self, last: Any, objective: Objective) -> None:
+        super().__init__(last, objective)
+        forest = forest_of(document_of(booster_of(last)))
+        trees, self.n_outputs = forest["trees"], max(forest["tree_info"], default=0) + 1
         if any(int(tree["tree_param"]["size_leaf_vector"]) > 1 for tree in trees):
             raise self._refuse(
                 "multi_strategy='multi_output_tree'", "its leaves hold vectors"
             )
+
+    def names(self) -> tuple[str, ...] | None:
+        return tuple(booster_of(self.last).feature_names or ()) or None
 
     def other_reading(self, last: Any, rows: Callable[[], Any]) -> HostArray | None:
         """Use all trees if the model stops at the best round, and the reverse."""

@@ -16,7 +16,7 @@ import numpy as np
 from skboost._llboost.core.constraints import LinearConstraint
 from skboost._llboost.core.held_out import MIN_GROUPS, N_FOLDS, Evidence, assign_folds
 from skboost._llboost.core.links import DecisionLink, Link, Quantile, robust_spread
-from skboost._llboost.models.tree import Round, Tree, rows_in
+from skboost._llboost.models.tree import Box, Round, Tree, rows_in
 from skboost._llboost.trees.grower import TreeGrower, find_gate, hug_protected
 from skboost._utils.backend import HostArray
 from skboost._utils.containers import evenly_spaced
@@ -116,6 +116,7 @@ class TreeProblem:
     """Tables with the same columns, of which some are ``categorical``.
 
     ``encoded`` has, for each category that is read as numbers, the columns it fills.
+    The boxes of rules in force are ``reserved``.
     """
 
     link: Link
@@ -123,6 +124,7 @@ class TreeProblem:
     protected: ProtectedTable
     categorical: HostArray
     encoded: list[HostArray]
+    reserved: list[Box]
 
 
 class Boosting:

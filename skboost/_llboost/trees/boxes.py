@@ -17,6 +17,7 @@ It holds the rows that are nearer than that in all of them.
 
 import math
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 
@@ -28,7 +29,7 @@ from skboost._llboost.models.tree import (
     Box,
     Cut,
     Round,
-    Tree,
+    box_round,
     float32_boundary,
     rows_in,
 )
@@ -67,7 +68,9 @@ class Boxes:
     encoded : list of ndarray
         For each category that is encoded as numbers, the columns that it fills.
     capacity : int
-        The most boxes that there will be.
+        The most boxes that will be drawn.
+    reserved : sequence of boxes
+        Those of the rules in force.
     """
 
     def __init__(
@@ -77,6 +80,7 @@ class Boxes:
         categorical: HostArray,
         encoded: list[HostArray],
         capacity: int,
+        reserved: Sequence[Box],
     ) -> None:
         self._known, self._categorical, self._encoded = known, categorical, encoded
         protected = known[:n_protected]
@@ -93,10 +97,14 @@ class Boxes:
             self._max_widths[columns] *= 1e-3
         self._values = cache(lambda column: np.unique(known[:, column]))
         self._boxes: list[Box] = []
+        # The cuts that keep a box out of a rule in force, which narrowing must keep.
+        self._n_reserved, self._borders = len(reserved), set[tuple[Cut, bool]]()
         # For each column, the interval that each box spans.
         self._spans = defaultdict[int, HostArray](
-            lambda: np.tile([[-np.inf], [np.inf]], capacity)
+            lambda: np.tile([[-np.inf], [np.inf]], capacity + len(reserved))
         )
+        for box in reserved:
+            self._reserve(box)
 
     def draw(self, row: HostArray) -> tuple[Box, Windows]:
         """Return a box that meets no earlier one, and no known row but the copies."""
@@ -125,10 +133,10 @@ class Boxes:
             if self._cut_off(row, self._known, windows, widths, allowed):
                 break
         box = self._apart_from_others(row, windows, widths)
-        self.reserve(box)
+        self._reserve(box)
         return box, windows
 
-    def reserve(self, box: Box) -> None:
+    def _reserve(self, box: Box) -> None:
         """Keep later boxes out of this one."""
         for column, span in _spans_of(box).items():
             self._spans[column][:, len(self._boxes)] = span
@@ -143,7 +151,11 @@ class Boxes:
         more = [j for j in order if usable[j] and j not in windows][:n_more]
         inner = windows | {j: widths[j] for j in more}
         narrow = {j: factor * width for j, width in inner.items() if usable[j]}
-        kept = (pair for pair in box if pair[0].column not in narrow)
+        kept = (
+            pair
+            for pair in box
+            if pair[0].column not in narrow or pair in self._borders
+        )
         return (*self._cuts(row, narrow), *kept)
 
     def _distances(self, row: HostArray, others: HostArray) -> HostArray:
@@ -238,7 +250,8 @@ class Boxes:
             apart = cut.categories or math.isnan(own)
             return 1.0 if apart else abs(cut.threshold - own) / widths[cut.column]
 
-        box, others = self._cuts(row, windows), np.arange(len(self._boxes))
+        box = self._cuts(row, windows)
+        others = np.arange(self._n_reserved, len(self._boxes))
         while len(others := self._meeting(box, others)):
             # The row is outside the other box, so some of that one's faces part them.
             faces = (
@@ -250,6 +263,12 @@ class Boxes:
             limit = min(room(face), 1.0) * widths[column]
             windows[column] = min(windows.get(column, limit), limit)
             box, others = self._cuts(row, windows), others[1:]
+        # A rule in force may have any shape, so the box ends at that rule's own cut.
+        others = np.arange(self._n_reserved)
+        while len(others := self._meeting(box, others)):
+            borders = (_border(row, *face) for face in self._boxes[others[0]])
+            self._borders.add(border := max(filter(None, borders), key=room))
+            box, others = (*box, border), others[1:]
         return box
 
     def _meeting(self, box: Box, others: HostArray) -> HostArray:
@@ -309,6 +328,16 @@ class Boxes:
         return float32_boundary(own + 0.65 * reach)
 
 
+def _border(row: HostArray, cut: Cut, right: bool) -> tuple[Cut, bool] | None:
+    """Return the other side of a box's cut, if the row lies there or may."""
+    own = row[cut.column]
+    if not cut.categories and own == np.float32(cut.threshold):
+        # In float32 the row lies on the threshold, so it gets all that rounds to it.
+        edge = float32_boundary(own if right else np.nextafter(own, -np.inf))
+        return replace(cut, threshold=edge), not right
+    return (cut, not right) if cut.goes_right(own) != right else None
+
+
 def _choose_columns(outside: HostArray, worth: HostArray) -> tuple[list[int], bool]:
     """Pick windows greedily until nearly every row lies outside two of them.
 
@@ -357,14 +386,13 @@ class Inseparable(Exception):
 
 @dataclass(frozen=True)
 class BoxTree:
-    """A box, a tree that adds 1 in it, and the fixed and protected rows that it holds.
+    """Trees that add 1 in a box, its windows, and the fixed and protected rows in it.
 
     Those are all copies of the row that it was drawn for.
     """
 
-    box: Box
+    unit: Round
     windows: Windows
-    tree: Tree
     fixed: HostArray
     protected: HostArray
 
@@ -388,25 +416,39 @@ class Fixer:
         known = [problem.protected.table, table, problem.new.table]
         self._known = np.asfortranarray(np.vstack(known))
         kinds = problem.categorical, problem.encoded
-        self._boxes = Boxes(self._known, len(known[0]), *kinds, len(table))
+        self._boxes = Boxes(
+            self._known, len(known[0]), *kinds, len(table), problem.reserved
+        )
         self._shapes: dict[int, BoxTree] = {}
 
-    def added_to(self, step: AddedTrees, spare: HostArray) -> AddedTrees:
-        """Return the step with boxes, which give a ``spare`` lead where they can."""
+    def added_to(
+        self, step: AddedTrees, spare: HostArray, alone: HostArray, covered: HostArray
+    ) -> AddedTrees:
+        """Return the step with boxes, which give a ``spare`` lead where they can.
+
+        The box of a row that is marked ``alone`` also fixes it without the step, so
+        that its rule still does next time. A rule in force has ``covered`` others
+        already.
+        """
         changes, rounds = step.changes(self._table, self._n_outputs), []
-        for row in range(len(self._table)):
-            if not (least := self._needed(row, changes[:, row], 0.0)).any():
-                continue
+        learned = changes.copy()
+        for row in np.flatnonzero(~covered).tolist():
+            least = self._needed(row, changes[:, row], 0.0)
             needed = self._needed(row, changes[:, row], spare[row])
+            if alone[row] and step.rounds:
+                own = self._needed(row, changes[:, row] - learned[:, row], spare[row])
+                needed = np.where(np.abs(own) > np.abs(needed), own, needed)
+            if not needed.any():
+                continue
             if self._clash(row, changes, needed):
-                needed = least
+                if not (needed := least).any():
+                    continue
                 if clash := self._clash(row, changes, needed):
                     raise clash
             shape = self._shape(row)
             changes[:, shape.fixed] += needed[:, None]
-            rounds.append(
-                _box_round(int(shape.fixed[0]), shape.box, shape.tree, needed)
-            )
+            values = np.outer(needed, shape.unit.trees[0].values)
+            rounds.append(shape.unit.with_values(list(values)))
         # The sum merges the rounds of copies, which share their box.
         return step + AddedTrees(tuple(rounds))
 
@@ -416,9 +458,8 @@ class Fixer:
         for each in step.rounds:
             assert each.row is not None
             wide, row = self._shape(each.row), self._table[each.row]
-            box = self._boxes.narrowed(row, wide.box, wide.windows, level)
-            change = np.array([tree.values.sum() for tree in each.trees])
-            rounds.append(_box_round(each.row, box, self._tree(box)[0], change))
+            box = self._boxes.narrowed(row, wide.unit.box, wide.windows, level)
+            rounds.append(box_round(box, each.change(), self._known, each.row))
         return AddedTrees(tuple(rounds))
 
     def _needed(self, row: int, change: HostArray, extra: float) -> HostArray:
@@ -437,19 +478,16 @@ class Fixer:
     def _shape(self, row: int) -> BoxTree:
         if row not in self._shapes:
             box, windows = self._boxes.draw(self._table[row])
-            tree, inside = self._tree(box)
+            inside = rows_in(box, self._known)[0]
             first = len(self._protected.table)
             protected, fixed, _ = np.split(
                 inside, inside.searchsorted([first, first + len(self._table)])
             )
-            shape = BoxTree(box, windows, tree, fixed - first, protected)
+            ones = np.ones(self._n_outputs)
+            unit = box_round(box, ones, self._known, int(fixed[0]) - first)
+            shape = BoxTree(unit, windows, fixed - first, protected)
             self._shapes |= dict.fromkeys(shape.fixed.tolist(), shape)
         return self._shapes[row]
-
-    def _tree(self, box: Box) -> tuple[Tree, HostArray]:
-        """Return a tree that adds 1 in the box, and the known rows that lie there."""
-        inside, left_out = rows_in(box, self._known)
-        return Tree.leaf(0, 1.0, len(inside)).within(box, left_out), inside
 
     def _clash(
         self, row: int, changes: HostArray, step: HostArray
@@ -471,12 +509,3 @@ class Fixer:
         if len(copies) or len(protected):
             return Inseparable(np.r_[row, copies], protected)
         return None
-
-
-def _box_round(row: int, box: Box, tree: Tree, change: HostArray) -> Round:
-    """Return a tree for each output, which adds that output's ``change`` in the box."""
-    trees = (
-        replace(tree, output=k, values=value * tree.values, is_rule=True)
-        for k, value in enumerate(change)
-    )
-    return Round(tuple(trees), row, box)

@@ -5,7 +5,7 @@ each box as a rule.
 """
 
 from dataclasses import replace
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, Self
 
 import numpy as np
@@ -15,42 +15,64 @@ from skboost._llboost.core.head import HeadRows, ProtectedRows, Sample, Settings
 from skboost._llboost.models.columns import ColumnReader
 from skboost._llboost.models.libraries import library_scores, writer_for
 from skboost._llboost.models.scores import ScoredHead
-from skboost._llboost.models.tree import AddedTrees, Cut
+from skboost._llboost.models.tree import AddedTrees, Round, rows_in
 from skboost._llboost.models.wrappers import unwrap
-from skboost._llboost.models.writer import TableReader, TreeCorrection
+from skboost._llboost.models.writer import TreeCorrection
+from skboost._llboost.models.xgboost import XGBoostWriter
 from skboost._llboost.trees.boosting import MAX_SAMPLE
-from skboost._llboost.trees.rules import Rule, Rules
+from skboost._llboost.trees.rule_trees import Translator
+from skboost._llboost.trees.rules import Rule, Rules, as_rules, title
 from skboost._llboost.trees.wording import Wording
 from skboost._utils.backend import HostArray, cpu_backend
-from skboost._utils.containers import evenly_spaced, precision_of, take_rows
+from skboost._utils.containers import count_rows, evenly_spaced, precision_of, take_rows
 
 # The table is dense, so of sparse rows it takes no more columns than this.
 MAX_SPARSE_COLUMNS = 1000
 
 
 class TreesHead(ScoredHead):
-    """A step is ``AddedTrees``, and each ``matrix`` begins with their table."""
+    """A step is ``AddedTrees``, and each ``matrix`` begins with their table.
 
-    def __init__(self, model: Any, protected: Sample, new: Sample) -> None:
-        super().__init__(model, new.X, protected.X)
-        self._writer = writer_for(self.unwrapped.last)(
-            self.unwrapped.last, self.objective, self.n_outputs
-        )
-        inputs = [self.unwrapped.transform(each.X) for each in (protected, new)]
-        columns = ColumnReader.fit(self._writer.layout(), *inputs)
+    Rules in force count as part of the old model, and a step is 0 inside them. After
+    its table, a matrix has the index of a rule that covers the row, or -1, and scores.
+
+    Attributes
+    ----------
+    rules : Rules
+        Those in force.
+    in_force : AddedTrees
+        Their trees, with a round for each box, whose ``row`` is its rule's index.
+    """
+
+    def __init__(
+        self, model: Any, protected: Sample, new: Sample, settings: Settings
+    ) -> None:
+        super().__init__(model, new.X, protected.X, floored=True)
+        self.ignore(settings.ignore_columns, new.X)
+        self._writer = writer_for(last := self.unwrapped.last)(last, self.objective)
+        self._writer.n_outputs = self.n_outputs
+        old, inputs = (self.unwrapped.transform(each.X) for each in (protected, new))
+        columns = ColumnReader.fit(self._writer.layout(), old, inputs)
         columns.check_any_free()
-        used = choose_columns(columns.free, inputs[0], inputs[1], new.marks("must_fix"))
+        whole = self._writer.reader(columns, sparse.issparse(inputs))
+        self.wording = Wording(self.unwrapped.steps, whole, protected.X, new.X)
+        self.rules = as_rules(settings.rules or ())
+        in_force = self._translated(self.rules)
+        used = choose_columns(columns.free, old, inputs, new.marks("must_fix"))
+        used = np.union1d(used, [cut.column for cut in in_force.cuts()]).astype(int)
         n_bytes = 12 * len(used) * (len(protected) + len(new))
         cpu_backend(0).require_memory(
             "Adding trees on these rows", n_bytes, "Protect fewer rows."
         )
-        self.reader = self._writer.reader(columns, used, sparse.issparse(inputs[1]))
-        self.wording = Wording(self.unwrapped.steps, self.reader, protected.X, new.X)
-        self.protected = ProtectedRows(protected, protected.X, self.reader(inputs[0]))
+        self.reader = replace(whole, used=used)
+        places = {j: place for place, j in enumerate(used.tolist())}
+        self.in_force = in_force.with_cuts(
+            lambda c: replace(c, column=places[c.column])
+        )
+        self.protected = ProtectedRows(protected, protected.X, self.reader(old))
         self.new = self.read(new)
 
-        scores = self.new.matrix[:, len(used) :]
-        if not np.isfinite(scores).all():
+        if not np.isfinite(scores := self.scores(self.new)).all():
             raise ValueError("The model's scores for the new rows are not all finite.")
         self.scale = float(scores.std()) or 1.0
         some = take_rows(protected.X, evenly_spaced(len(protected), MAX_SAMPLE)), new.X
@@ -58,53 +80,60 @@ class TreesHead(ScoredHead):
         self.terms = max(float(np.abs(each).max()) for each in outputs)
         if self.objective.library == "xgboost":
             self.precision = precision_of(np.float32)
+        self._with_rules = lru_cache(1)(self._join_rules)
 
     @classmethod
     def of(cls, model: Any, protected: Any, new: Sample, settings: Settings) -> Self:
-        return cls(model, protected, new)
+        return cls(model, protected, new, settings)
 
     def table(self, matrix: HostArray) -> HostArray:
         """Return what the trees read of some rows' matrix."""
         return np.asfortranarray(matrix[:, : len(self.reader.used)], np.float32)
+
+    def covering(self, rows: HeadRows) -> HostArray:
+        """Return for each row the index of a rule in force that covers it, or -1."""
+        if rows.matrix.shape[1] > len(self.reader.used):
+            return rows.matrix[:, len(self.reader.used)].astype(int)
+        return self._apply_rules(rows.X)[0]
 
     def points(self, rows: HeadRows) -> HostArray:
         return np.clip(self.table(rows.matrix), -1e30, 1e30)
 
     def read(self, sample: Sample) -> HeadRows:
         table = self.reader(self.unwrapped.transform(sample.X))
+        covering, changes = self._apply_rules(sample.X)
         # Rows that differ in columns that no tree reads must not pass for copies.
-        matrix = np.hstack([table, self.old_scores(sample.X).T])
-        return HeadRows(sample, sample.X, matrix)
+        scores = self.old_scores(sample.X) + changes
+        return HeadRows(sample, sample.X, np.column_stack([table, covering, scores.T]))
 
     def old_scores(self, X: Any) -> HostArray:
-        if (
-            self.objective.library == "xgboost"
-            and self.classes is None
-            and self._writer.is_native
-        ):
+        if isinstance(self._writer, XGBoostWriter) and self.classes is None:
             # Since 3.4, predict sorts each row's quantiles, after the trees are summed.
             return library_scores(self.unwrapped.last, self.unwrapped.transform(X)).T
         return super().old_scores(X)
 
+    def original_scores(self, rows: HeadRows) -> HostArray:
+        return self.old_scores(rows.X) if self.rules else self.scores(rows)
+
     def scores(self, rows: HeadRows, step: AddedTrees | None = None) -> HostArray:
-        scores = rows.matrix[:, len(self.reader.used) :].T
+        scores = rows.matrix[:, len(self.reader.used) + 1 :].T
         if not len(scores):  # the protected rows', which kept outputs never ask for
-            scores = self.old_scores(rows.X)
+            scores = self.old_scores(rows.X) + self._apply_rules(rows.X)[1]
         if step is None:
             return scores
-        return scores + step.changes(self.table(rows.matrix), self.n_outputs)
+        changes = step.changes(self.table(rows.matrix), self.n_outputs)
+        return scores + changes * (self.covering(rows) < 0)
 
     def scored(self, step: AddedTrees | None) -> Any:
-        trees = TreeCorrection(self.reader, step or AddedTrees(), self.n_outputs)
-        return self.corrected(trees)
+        return self.corrected(
+            TreeCorrection(self.reader, self._with_rules(step), self.n_outputs)
+        )
 
     def patched(self, step: AddedTrees | None) -> Any:
-        if step is None or not step.rounds:
-            return self.unwrapped.around(self._writer.copy_of_last())
-        step, reader = without_unused_categories(step, self.reader)
-        if self._writer.is_native:
-            return self.unwrapped.around(self._writer.write(step, reader))
-        return self.corrected(TreeCorrection(reader, step, self.n_outputs), own=True)
+        trees = self._with_rules(step)
+        return self.unwrapped.around(
+            self._writer.with_trees(trees, self.reader, self._plain)
+        )
 
     def other_reading(self, model: Any, X: Any) -> HostArray | None:
         last = unwrap(model).last
@@ -112,54 +141,84 @@ class TreesHead(ScoredHead):
 
     def attributes(self, step: AddedTrees | None) -> dict[str, Any]:
         step = step or AddedTrees()
+        fixes, others = self._new_rules(step)
+        # A regressor's box adds only what learned trees left, so it goes when they do.
+        lasts = self.classes is not None or all(r.row is not None for r in step.rounds)
         return {
             "perturbation_": step.leaf_values(),
-            "n_trees_": len(step.rounds),
-            "rules_": self._rules(step),
+            "n_trees_": len(self.in_force.rounds) + len(step.rounds),
+            "rules_": Rules([*self.rules, *fixes, *others]),
+            "_n_lasting_rules": len(self.rules) + len(fixes) * lasts,
         }
 
-    def _rules(self, step: AddedTrees) -> Rules:
-        """Return a rule for each row of ``must_fix``, and for any other box."""
-        sample, boxes = (
-            self.new.sample,
-            {r.row: r for r in step.rounds if r.row is not None},
+    def _translated(self, rules: Rules) -> AddedTrees:
+        """Return the trees of the rules in force, on all the last step's columns."""
+        translator = Translator(self.wording, self._writer)
+        by_rule = translator.rounds(rules, self.classes, self.n_outputs)
+        rounds = [replace(each, row=k) for k, own in enumerate(by_rule) for each in own]
+        for each in rounds:
+            if {cut.column for cut, _ in each.box} & set(
+                self.objective.layout.monotone
+            ):
+                assert each.row is not None
+                raise ValueError(
+                    f"The {title(rules[each.row], each.row)} reads a monotone column, "
+                    "which new trees cannot, so they could not stay out of it. Leave "
+                    "it out here, and give it to add_rules with the patched model."
+                )
+        return AddedTrees(tuple(rounds))
+
+    def _apply_rules(self, X: Any) -> tuple[HostArray, HostArray]:
+        """Return a rule that covers each row, and what all rules add to its scores."""
+        covering = np.full(n_rows := count_rows(X), -1)
+        changes = np.zeros((self.n_outputs, n_rows))
+        if self.in_force.rounds:  # whose thresholds may need the model's full precision
+            table = self.reader(self.unwrapped.transform(X), self.reader.dtype)
+        for each in self.in_force.rounds:
+            covering[rows := rows_in(each.box, table)[0]] = each.row
+            changes[:, rows] += each.change()[:, None]
+        return covering, changes
+
+    def _join_rules(self, step: AddedTrees | None) -> AddedTrees:
+        """Return the rules in force, and a step whose learned trees are 0 in them."""
+        rounds, boxes = (
+            list(self.in_force.rounds),
+            [r.box for r in self.in_force.rounds],
         )
-        must_fix = sample.marks("must_fix")
+        for each in step.rounds if step else ():
+            learned = boxes and each.row is None
+            rounds.append(
+                Round(tuple(t.outside(boxes) for t in each.trees)) if learned else each
+            )
+        return AddedTrees(tuple(rounds))
+
+    def _new_rules(self, step: AddedTrees) -> tuple[list[Rule], list[Rule]]:
+        """Return a rule for each row of ``must_fix``, and one for each other box."""
+        sample, used = self.new.sample, self.reader.used.tolist()
+        step = AddedTrees(tuple(each for each in step.rounds if each.row is not None))
+        boxes = step.with_cuts(lambda c: replace(c, column=used[c.column])).rounds
+        worded = self.wording.conditions([each.box for each in boxes])
+        by_row = {r.row: (w, r.change()) for r, w in zip(boxes, worded, strict=True)}
+        must_fix, covering = sample.marks("must_fix"), self.covering(self.new)
         fixed = np.flatnonzero(must_fix | sample.marks("stay_right"))
-        worded = self.wording.conditions([each.box for each in boxes.values()])
-        conditions, rules = dict(zip(boxes, worded, strict=True)), Rules()
-        names = range(self.n_outputs) if self.classes is None else self.classes.tolist()
-        for row, position in enumerate(sample.places(fixed).tolist()):
-            if box := boxes.get(row):
-                change = {names[t.output]: float(t.values.sum()) for t in box.trees}
-                moved = {name: value for name, value in change.items() if value}
-                total = moved if self.n_outputs > 1 else sum(moved.values())
-                rules.append(Rule(position, conditions[row], total))
-            elif must_fix[fixed[row]]:
-                rules.append(Rule(position, (), 0.0))
-        return rules
-
-
-def without_unused_categories(
-    step: AddedTrees, reader: TableReader
-) -> tuple[AddedTrees, TableReader]:
-    """Keep only the model's own categories, and those that a cut lists.
-
-    The others are values of the user's rows, which the returned model must not hold.
-    """
-    columns, used = reader.columns, reader.used.tolist()
-    kept = {j: set(range(n)) for j, n in columns.n_own.items()}
-    for cut in (c for r in step.rounds for t in r.trees for c in t.cuts if c):
-        kept.get(used[cut.column], set()).update(cut.categories)
-    codes = {j: {old: new for new, old in enumerate(sorted(kept[j]))} for j in kept}
-
-    def recoded(cut: Cut) -> Cut:
-        listed = (codes[used[cut.column]][code] for code in cut.categories)
-        return replace(cut, categories=tuple(listed))
-
-    values = {j: tuple(columns.categories[j][old] for old in codes[j]) for j in codes}
-    reader = replace(reader, columns=replace(columns, categories=values))
-    return step.with_cuts(recoded), reader
+        outputs = (
+            range(self.n_outputs) if self.classes is None else self.classes.tolist()
+        )
+        index = sample.X.index if hasattr(sample.X, "iloc") else None
+        fixes, others = list[Rule](), list[Rule]()
+        for k, (row, position) in enumerate(
+            zip(fixed, sample.places(fixed).tolist(), strict=True)
+        ):
+            conditions, change = by_row.get(k, ((), np.zeros(1)))
+            moved = {outputs[j]: change[j] for j in np.flatnonzero(change)}
+            total = moved if self.n_outputs > 1 and moved else change[0]
+            name = position if index is None else index[row]
+            rule = Rule(conditions, total, name=name, position=position)
+            if moved or (
+                must_fix[row] and covering[row] < 0 and rule not in self.rules
+            ):
+                (fixes if must_fix[row] else others).append(rule)
+        return fixes, others
 
 
 def choose_columns(

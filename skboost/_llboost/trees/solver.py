@@ -13,7 +13,12 @@ from scipy.optimize import brentq
 from tqdm.auto import tqdm
 
 from skboost._llboost.core import messages
-from skboost._llboost.core.constraints import Findings, KeepOutputs
+from skboost._llboost.core.constraints import (
+    Findings,
+    KeepOutputs,
+    Outputs,
+    check_outputs,
+)
 from skboost._llboost.core.job import Guarantee, Job, Patch, Solver, linear_constraints
 from skboost._llboost.core.links import DecisionLink
 from skboost._llboost.models.tree import AddedTrees, Round
@@ -26,6 +31,7 @@ from skboost._llboost.trees.boosting import (
 )
 from skboost._llboost.trees.boxes import NARROWINGS, Fixer, Inseparable
 from skboost._llboost.trees.head import TreesHead
+from skboost._llboost.trees.rules import title
 from skboost._utils.backend import HostArray
 from skboost._utils.groups import group_rows
 
@@ -51,13 +57,24 @@ class TreesSolver(Solver):
         new, table = job.new, self.head.table(job.new.given.matrix[job.new.rows])
         groups = new.groups(self.head, job.backend, points=self._points)
         targets = job.link.targets(new.y, self.head.n_outputs)
-        learned = NewTable(table, new.scores, targets, new.weights, groups)
+        # No tree can move a row that a rule in force covers.
+        free = self.head.covering(new.given)[new.rows] < 0
+        weights = new.weights * np.where(free, 1, 1e-9)
+        learned = NewTable(table, new.scores, targets, weights, groups)
         copies = group_rows(np.vstack([table, self.head.protected.matrix]))
         own, old = np.split(copies, [len(table)])
         self.has_room = not (self.guarantee.keeps_outputs and np.isin(own, old).all())
-        kinds = self.head.reader.categorical, self.head.wording.encoded()
-        self.problem = TreeProblem(job.link, learned, self._protected(old), *kinds)
+        kinds = (
+            self.head.reader.categorical,
+            self.head.wording.encoded(self.head.reader.used),
+        )
+        reserved = [each.box for each in self.head.in_force.rounds]
+        self.problem = TreeProblem(
+            job.link, learned, self._protected(old), *kinds, reserved
+        )
         self._rounds: list[Round] = []
+        if reserved:
+            self._check_rules()
 
     def learn(self) -> Patch:
         job, silent = self.job, not self.job.settings.verbose
@@ -122,6 +139,32 @@ class TreesSolver(Solver):
             for level in range(len(NARROWINGS)):
                 yield replace(patch, step=self._fixer.narrowed(step, level))
 
+    def _check_rules(self) -> None:
+        """Raise if a rule in force breaks a promise, which no new tree could mend."""
+        head, job = self.head, self.job
+        for rows, promises in (head.protected, self.promises), (job.fixed, (job.fix,)):
+            if rows is None or not len(
+                inside := np.flatnonzero((covering := head.covering(rows)) >= 0)
+            ):
+                continue
+            some = rows.take(inside)
+            old, new = (
+                Outputs(head.predictions(f(some)))
+                for f in (head.original_scores, head.scores)
+            )
+            # Fixed rows' promises know them by their place among all.
+            if rows is job.fixed:
+                old = new = Outputs(head.predictions(head.scores(rows)))
+            broken = check_outputs([(old, new)], job.link, promises).broken.values()  # type: ignore[arg-type]
+            bad = np.unique(np.concatenate([inside[:0], *broken]))
+            bad = np.intersect1d(bad, inside) if rows is job.fixed else inside[bad]
+            if len(bad):
+                k = covering[bad[0]]
+                places = rows.sample.places(bad[covering[bad] == k])
+                raise messages.rule_in_the_way(
+                    title(head.rules[k], k), places, fixed=rows is job.fixed
+                )
+
     def _boost(self, n_rounds: int) -> Iterator[HostArray]:
         """Learn from all the new rows, and yield their scores after each round."""
         self._rounds = []
@@ -168,7 +211,12 @@ class TreesSolver(Solver):
         if spare and isinstance(link, DecisionLink) and job.settings.margin == "auto":
             lead = SPARE_LEAD * link.temperature
         try:
-            return self._fixer.added_to(step, lead * job.fixed.sample.marks("must_fix"))
+            must_fix = job.fixed.sample.marks("must_fix")
+            alone, covered = (
+                must_fix & (self.head.classes is not None),
+                self.head.covering(job.fixed) >= 0,
+            )
+            return self._fixer.added_to(step, lead * must_fix, alone, covered)
         except Inseparable as error:
             twins = np.sort(self._order[error.protected])
             raise messages.inseparable(job, error.fixed, twins) from None
