@@ -56,8 +56,8 @@ gpu:
 	$(PYTHON) -m venv .venv-gpu
 	.venv-gpu/bin/python -m pip install --quiet --editable ".[dev,$(CUDA)]"
 	.venv-gpu/bin/pytest -m gpu
-	.venv-gpu/bin/python benchmarks/scale.py --device cuda --quick
-	.venv-gpu/bin/python benchmarks/scale_labels.py --device cuda --sizes medium imagenet
+	.venv-gpu/bin/python -m benchmarks.llboost.scale --device cuda --quick
+	.venv-gpu/bin/python -m benchmarks.llboost.scale_labels --device cuda --sizes medium imagenet
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

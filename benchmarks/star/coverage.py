@@ -9,7 +9,7 @@ targets. New rows come from new groups.
 import numpy as np
 import torch
 
-from benchmarks.report import mean_and_spread, print_header, print_row
+from benchmarks._common.report import mean_and_spread, print_header, print_row
 from skboost import StarEnsembleRegressor
 
 N_SEEDS, N_NEW = 20, 3000

@@ -17,7 +17,7 @@ import torch
 from scipy.stats import gmean
 from sklearn.metrics import log_loss, mean_squared_error
 
-from benchmarks.report import print_header, print_row
+from benchmarks._common.report import print_header, print_row
 from benchmarks.star import table_rivals as rivals
 from benchmarks.star.results import cached, gmean_and_spread, judge_intervals
 from benchmarks.star.tables import CLASSIFICATION, FURTHER, LARGE, REGRESSION, seeds_of

@@ -19,7 +19,7 @@ from sklearn.datasets import make_friedman1
 from sklearn.ensemble import HistGradientBoostingRegressor
 from sklearn.model_selection import KFold
 
-from benchmarks.report import (
+from benchmarks._common.report import (
     mean_and_spread,
     peak_bytes,
     print_header,

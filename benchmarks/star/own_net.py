@@ -23,7 +23,7 @@ from sklearn.preprocessing import StandardScaler
 from skorch import NeuralNetRegressor
 from skorch.callbacks import LRScheduler
 
-from benchmarks.report import print_header, print_row
+from benchmarks._common.report import print_header, print_row
 from benchmarks.star.methods import poster_methods, star, table_net
 from benchmarks.star.net_rivals import TorchEnsemble
 from benchmarks.star.results import cached, gmean_and_spread

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from sklearn.base import clone
 
-from benchmarks.report import print_header, print_row, seconds
+from benchmarks._common.report import print_header, print_row, seconds
 from benchmarks.star.methods import image_net, star, table_net
 from benchmarks.star.net_rivals import TorchEnsemble
 

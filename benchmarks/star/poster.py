@@ -16,8 +16,8 @@ from sklearn.model_selection import train_test_split
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
-from benchmarks.fashion import load_images
-from benchmarks.report import mean_and_spread, print_header, print_row
+from benchmarks._common.fashion import load_images
+from benchmarks._common.report import mean_and_spread, print_header, print_row
 from benchmarks.star.methods import image_net, poster_methods, table_net
 
 

@@ -9,8 +9,15 @@ from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from multiprocessing import get_context
 
-from report import print_header, print_row
-from scale_steps import Size, describe, fit, search_grid, search_with_torch, summarise
+from benchmarks._common.report import print_header, print_row
+from benchmarks.llboost.scale_steps import (
+    Size,
+    describe,
+    fit,
+    search_grid,
+    search_with_torch,
+    summarise,
+)
 
 SIZES = {
     "small": Size(100, 100, 2048, 2, None, 0.83, batch_sizes=(512, 2048, 16384)),

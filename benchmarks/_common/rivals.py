@@ -8,7 +8,8 @@ from scipy.optimize import linprog
 from scipy.special import softmax
 from sklearn.base import clone
 from sklearn.model_selection import train_test_split
-from tables import joined
+
+from benchmarks._common.tables import joined
 
 PENALTIES = {"C": (0.01, 0.1, 1.0, 10.0), "alpha": np.logspace(-6, 4, 11)}
 MARGINS = 0.1, 0.002  # LLBoost's, for a fixed and for a protected row

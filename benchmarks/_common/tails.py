@@ -12,11 +12,11 @@ from pathlib import Path
 import numpy as np
 import torch
 import transformers
-from fashion import load_images
 from sklearn.datasets import get_data_home
 from sklearn.linear_model import LogisticRegression
 from torch import nn
 
+from benchmarks._common.fashion import load_images
 from skboost.nn import extract_features
 
 SIDE = 32

@@ -5,15 +5,20 @@ import warnings
 from functools import partial
 
 import numpy as np
-from fashion import load_features
-from report import mean_and_spread, peak_bytes, print_header, print_row
-from rivals import changed, tuned_refit
 from sklearn.base import clone
 from sklearn.frozen import FrozenEstimator
 from sklearn.linear_model import LogisticRegression
-from tables import joined, split
 from threadpoolctl import threadpool_limits
 
+from benchmarks._common.fashion import load_features
+from benchmarks._common.report import (
+    mean_and_spread,
+    peak_bytes,
+    print_header,
+    print_row,
+)
+from benchmarks._common.rivals import changed, tuned_refit
+from benchmarks._common.tables import joined, split
 from skboost import LLBoostClassifier
 from skboost.exceptions import HeadKeptWarning
 

@@ -1,6 +1,6 @@
 """Added trees beside a refit, continued training and the kernel, all on LightGBM.
 
-Usage: python benchmarks/trees.py [CASE ...], with the cases of its last line
+Usage: python -m benchmarks.llboost.trees [CASE ...], with the cases of its last line
 """
 
 import resource
@@ -10,16 +10,21 @@ from collections import defaultdict
 from functools import partial
 
 import numpy as np
-from defaults import Table
-from kernel import CLASSIFICATION, REGRESSION, TREES, draw, segments
 from lightgbm import LGBMClassifier, LGBMRegressor
-from report import mean_and_spread, print_header, print_row, run_cases
 from scipy.stats import gmean
 from sklearn.base import clone, is_classifier
 from sklearn.datasets import load_digits, make_friedman1
 from sklearn.frozen import FrozenEstimator
-from tables import joined
 
+from benchmarks._common.report import (
+    mean_and_spread,
+    print_header,
+    print_row,
+    run_cases,
+)
+from benchmarks._common.tables import joined
+from benchmarks.llboost.defaults import Table
+from benchmarks.llboost.kernel import CLASSIFICATION, REGRESSION, TREES, draw, segments
 from skboost import LLBoostClassifier, LLBoostRegressor
 
 N_SEEDS, CROSSING = 3, 0.03

@@ -1,6 +1,6 @@
 """The LLBoost paper's experiments, on ResNet features of Fashion-MNIST.
 
-Usage: python benchmarks/paper.py [controls] [seeds] [ranks] [splits]
+Usage: python -m benchmarks.paper.experiments [controls] [seeds] [ranks] [splits]
 """
 
 import warnings
@@ -8,16 +8,22 @@ from collections import defaultdict
 from functools import cache, partial
 
 import numpy as np
-from fashion import load_features
-from paper_controls import best_normal_draw, leading_directions
-from report import mean_and_spread, print_header, print_row, run_cases, timed
-from rivals import changed
 from sklearn.base import clone
 from sklearn.frozen import FrozenEstimator
 from sklearn.linear_model import RidgeClassifierCV
 from sklearn.neural_network import MLPClassifier
-from tables import split
 
+from benchmarks._common.fashion import load_features
+from benchmarks._common.report import (
+    mean_and_spread,
+    print_header,
+    print_row,
+    run_cases,
+    timed,
+)
+from benchmarks._common.rivals import changed
+from benchmarks._common.tables import split
+from benchmarks.paper.controls import best_normal_draw, leading_directions
 from skboost import LLBoostClassifier
 from skboost.exceptions import HeadKeptWarning
 

@@ -13,16 +13,23 @@ from pathlib import Path
 
 import numpy as np
 import psutil
-from report import mean_and_spread, print_header, print_row, timed
-from rivals import changed, tuned_refit
-from scale import alone
-from scale_steps import TEST, TRAIN, VALIDATION, Bench, Size, describe
 from sklearn.frozen import FrozenEstimator
 from sklearn.linear_model import LogisticRegression
-from synthetic import BATCH_SIZE, SyntheticFeatures
-from tables import joined
 from threadpoolctl import threadpool_limits
 
+from benchmarks._common.report import mean_and_spread, print_header, print_row, timed
+from benchmarks._common.rivals import changed, tuned_refit
+from benchmarks._common.synthetic import BATCH_SIZE, SyntheticFeatures
+from benchmarks._common.tables import joined
+from benchmarks.llboost.scale import alone
+from benchmarks.llboost.scale_steps import (
+    TEST,
+    TRAIN,
+    VALIDATION,
+    Bench,
+    Size,
+    describe,
+)
 from skboost import LLBoostClassifier
 
 SIZES = {

@@ -3,9 +3,9 @@
 import time
 
 import numpy as np
-from report import peak_bytes, print_header, print_row
 from threadpoolctl import threadpool_limits
 
+from benchmarks._common.report import peak_bytes, print_header, print_row
 from skboost import LLBoostClassifier, make_head
 
 N_CLASSES, N_FEATURES, N_PROTECTED = 50_257, 768, 1000

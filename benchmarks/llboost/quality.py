@@ -1,21 +1,26 @@
 """What LLBoost gains on unseen rows, beside the plain head and a refit on both sets.
 
-Usage: python benchmarks/quality.py [classification] [regression] [spectra]
+Usage: python -m benchmarks.llboost.quality [classification] [regression] [spectra]
 """
 
 import warnings
 from functools import partial
 
 import numpy as np
-from fashion import load_features
-from report import mean_and_spread, print_header, print_row, run_cases
-from rivals import changed, tuned_refit
 from sklearn.base import clone
 from sklearn.frozen import FrozenEstimator
 from sklearn.linear_model import LogisticRegression, Ridge, RidgeCV
 from sklearn.metrics import mean_squared_error
-from tables import gaussian, joined, real_tables, split
 
+from benchmarks._common.fashion import load_features
+from benchmarks._common.report import (
+    mean_and_spread,
+    print_header,
+    print_row,
+    run_cases,
+)
+from benchmarks._common.rivals import changed, tuned_refit
+from benchmarks._common.tables import gaussian, joined, real_tables, split
 from skboost import LLBoostClassifier, LLBoostRegressor
 from skboost.exceptions import HeadKeptWarning
 

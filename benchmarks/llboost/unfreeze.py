@@ -11,11 +11,16 @@ from unittest.mock import patch
 
 import numpy as np
 import torch
-from fashion import load_images
-from report import mean_and_spread, print_header, print_row, run_cases
-from tails import SHIFTS, fit_head, pixels, resnet, shifted_images
 from torch import nn
 
+from benchmarks._common.fashion import load_images
+from benchmarks._common.report import (
+    mean_and_spread,
+    print_header,
+    print_row,
+    run_cases,
+)
+from benchmarks._common.tails import SHIFTS, fit_head, pixels, resnet, shifted_images
 from skboost import LLBoostClassifier
 from skboost._torch import deep, inputs, lessons, training
 from skboost.nn import boost_model

@@ -8,9 +8,15 @@ from collections import defaultdict
 
 import numpy as np
 import torch
-from fashion import load_images
-from report import mean_and_spread, print_header, print_row, run_cases
-from tails import (
+
+from benchmarks._common.fashion import load_images
+from benchmarks._common.report import (
+    mean_and_spread,
+    print_header,
+    print_row,
+    run_cases,
+)
+from benchmarks._common.tails import (
     SentimentFront,
     SentimentTail,
     cached,
@@ -20,7 +26,6 @@ from tails import (
     sentences,
     shifted_images,
 )
-
 from skboost import LLBoostClassifier
 from skboost.nn import boost_model
 

@@ -1,6 +1,6 @@
 """A kernel's patch of a linear model, on tables with a new segment, and its cost.
 
-Usage: python benchmarks/kernel.py [regression] [size]
+Usage: python -m benchmarks.llboost.kernel [regression] [size]
 """
 
 import warnings
@@ -8,16 +8,7 @@ from collections import defaultdict
 from functools import partial
 
 import numpy as np
-from defaults import Table, encode, read
 from lightgbm import LGBMClassifier, LGBMRegressor
-from report import (
-    mean_and_spread,
-    peak_bytes,
-    print_header,
-    print_row,
-    run_cases,
-    timed,
-)
 from sklearn.base import clone
 from sklearn.datasets import make_friedman1
 from sklearn.frozen import FrozenEstimator
@@ -25,8 +16,17 @@ from sklearn.linear_model import RidgeCV
 from sklearn.metrics import mean_squared_error
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
-from tables import joined, split
 
+from benchmarks._common.report import (
+    mean_and_spread,
+    peak_bytes,
+    print_header,
+    print_row,
+    run_cases,
+    timed,
+)
+from benchmarks._common.tables import joined, split
+from benchmarks.llboost.defaults import Table, encode, read
 from skboost import LLBoostClassifier, LLBoostRegressor
 
 N_SEEDS, N_NEW, N_OLD = 5, 200, 1500

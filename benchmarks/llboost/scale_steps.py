@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 from sklearn.model_selection import GridSearchCV, KFold
-from synthetic import SyntheticFeatures
 
+from benchmarks._common.synthetic import SyntheticFeatures
 from skboost import FeatureSubspace, LLBoostClassifier, make_head
 
 TRAIN, VALIDATION, TEST = range(3)  # seeds
@@ -148,7 +148,8 @@ def search_with_torch(size, device, n_candidates):
     Its factorisation is left out, which is in its favour.
     """
     import torch
-    from torch_search import TorchSearch, held_directions
+
+    from benchmarks._common.torch_search import TorchSearch, held_directions
 
     bench = Bench(size, device)
     source = bench.source

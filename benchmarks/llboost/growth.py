@@ -1,21 +1,27 @@
 """How the time and memory of keeping labels grow with the rows, on synthetic data.
 
-Usage: python benchmarks/growth.py [table] [text]
+Usage: python -m benchmarks.llboost.growth [table] [text]
 """
 
 import warnings
 from functools import partial
 
 import numpy as np
-from report import peak_bytes, print_header, print_row, run_cases, seconds
-from rivals import changed, tuned_refit
 from scipy import sparse
 from sklearn.datasets import make_classification
 from sklearn.feature_extraction.text import TfidfTransformer
 from sklearn.frozen import FrozenEstimator
 from sklearn.linear_model import LogisticRegression
-from tables import joined, split
 
+from benchmarks._common.report import (
+    peak_bytes,
+    print_header,
+    print_row,
+    run_cases,
+    seconds,
+)
+from benchmarks._common.rivals import changed, tuned_refit
+from benchmarks._common.tables import joined, split
 from skboost import LLBoostClassifier
 from skboost.exceptions import HeadKeptWarning
 

@@ -5,9 +5,9 @@ from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 
 import numpy as np
-from report import print_header, print_row
 from scipy import sparse
 
+from benchmarks._common.report import print_header, print_row
 from skboost import LLBoostClassifier
 
 

@@ -1,6 +1,6 @@
 """Time whole fits beside their rivals, in one run. Keep the machine otherwise idle.
 
-Usage: python benchmarks/speed.py [small] [cifar] [convex]
+Usage: python -m benchmarks.llboost.speed [small] [cifar] [convex]
 """
 
 import os
@@ -8,15 +8,15 @@ import warnings
 from functools import partial
 
 import numpy as np
-from fashion import load_features
-from report import print_header, print_row, run_cases, seconds
 from sklearn.base import clone
 from sklearn.frozen import FrozenEstimator
 from sklearn.linear_model import LogisticRegression
-from tables import joined, split
 from threadpoolctl import threadpool_limits
-from torch_search import TorchSearch, held_directions
 
+from benchmarks._common.fashion import load_features
+from benchmarks._common.report import print_header, print_row, run_cases, seconds
+from benchmarks._common.tables import joined, split
+from benchmarks._common.torch_search import TorchSearch, held_directions
 from skboost import LLBoostClassifier
 from skboost.exceptions import HeadKeptWarning
 

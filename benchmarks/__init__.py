@@ -1,0 +1,1 @@
+"""Benchmarks. Run each from the root, as ``python -m benchmarks.FOLDER.NAME``."""

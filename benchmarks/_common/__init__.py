@@ -1,0 +1,1 @@
+"""Data sets, rivals and report tables that several benchmarks share."""

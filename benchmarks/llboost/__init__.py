@@ -1,0 +1,1 @@
+"""LLBoost on tables, networks and large inputs, beside the plain alternatives."""

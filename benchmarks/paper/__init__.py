@@ -1,0 +1,1 @@
+"""The experiments of the LLBoost paper, and their controls."""
