@@ -133,13 +133,15 @@ def _made_up_rows(columns: ColumnReader) -> Any:
     """Return rows on which to see how a model's outputs follow from its scores."""
     rows: Any = np.random.default_rng(0).standard_normal((200, columns.n_columns))
     if columns.categories:
-        rows = rows.astype(object if columns.layout.as_text else float)
+        rows = rows.astype(object)
         rows[:, list(columns.categories)] = "" if columns.layout.as_text else np.nan
-    return (
-        import_module("pandas").DataFrame(rows, columns=columns.names)
-        if columns.names
-        else rows
-    )
+    if not columns.names:
+        return rows
+    types = {
+        name: "category" if j in columns.categories else float
+        for j, name in enumerate(columns.names)
+    }
+    return import_module("pandas").DataFrame(rows, columns=columns.names).astype(types)
 
 
 class Translator:

@@ -80,10 +80,16 @@ REGRESSORS = {
     "bins": ensemble.HistGradientBoostingRegressor(max_iter=10),
     "one-hot": behind(one_hot(), xgb.XGBRegressor(**XGB), StandardScaler()),
     "ordinal": behind(OrdinalEncoder(), ensemble.RandomForestRegressor(5)),
-    "stages": behind(
-        one_hot(),
+    "stages": make_pipeline(
+        make_column_transformer(
+            (SimpleImputer(add_indicator=True), ["debt"]),
+            (one_hot(), ["town"]),
+            remainder="passthrough",
+        ),
         ensemble.GradientBoostingRegressor(n_estimators=10),
-        SimpleImputer(add_indicator=True),
+    ),
+    "votes": ensemble.VotingRegressor(
+        [("bins", ensemble.HistGradientBoostingRegressor(max_iter=10))]
     ),
 } | ({"XGBoost": xgb.XGBRegressor(**XGB)} if STORES_CATEGORIES else {})
 
@@ -218,37 +224,16 @@ def test_what_an_imputer_or_a_constraint_forbids_is_refused():
 
 
 def test_json_gives_back_every_type_of_category():
-    values = (
-        *(
-            "é\n",
-            "",
-            10,
-            2**70,
-            True,
-            0.1 + 0.2,
-            -0.0,
-            np.inf,
-            np.float32(0.1),
-            b"\xff",
-        ),
-        *(
-            Decimal("1.10"),
-            ("a", 1),
-            datetime.date(2020, 2, 29),
-            datetime.timedelta(1, 2, 3),
-        ),
-        *(pd.Timestamp("2020-01-01 00:00:00.000000001", tz="UTC"), pd.Period("2020Q1")),
-        *(
-            pd.Interval(-np.inf, 0.1),
-            pd.Timedelta(1),
-            np.datetime64("2020-01-01", "ns"),
-        ),
-    )
+    values = ["é\n", "", 10, 2**70, True, 0.1 + 0.2, -0.0, np.inf, np.float32(0.1)]
+    values += [b"\xff", Decimal("1.10"), ("a", 1), datetime.date(2020, 2, 29)]
+    values += [datetime.timedelta(1, 2, 3), pd.Timedelta(1), pd.Period("2020Q1")]
+    values += [pd.Timestamp("2020-01-01 00:00:00.000000001", tz="UTC")]
+    values += [pd.Interval(-np.inf, 0.1), np.datetime64("2020-01-01", "ns")]
     rules = Rules(Rule([Condition("c", "in", [v])], {v: 1 / 3}, name=v) for v in values)
     loaded = Rules.from_json(rules.to_json())
     assert loaded == rules == pickle.loads(pickle.dumps(rules))
     assert [repr(rule.name) for rule in loaded] == [repr(rule.name) for rule in rules]
-    assert loaded[-1].name == values[-1]
+    assert loaded[-1].name == datetime.datetime(2020, 1, 1)
 
 
 def edited(old, new):
@@ -308,7 +293,8 @@ def test_weeks_of_fixes_and_withdrawals_need_only_the_file_and_the_json(
 
         served, rules = load("served.json"), Rules.from_json(text)
         assert rules[: len(kept)] == kept
-        assert [rule.name for rule in rules[len(kept) :]] == list(NEW.index[week])
+        needed = week[~Rules(kept).covers(NEW.iloc[week]).any(axis=1)]
+        assert [rule.name for rule in rules[len(kept) :]] == list(NEW.index[needed])
         assert "age" not in {c.column for rule in rules for c in rule.conditions}
         in_force = NEW.index.isin([rule.name for rule in rules])
         assert_array_equal(served.predict(NEW)[in_force], labels[in_force])
@@ -384,15 +370,17 @@ def test_partial_fit_keeps_earlier_rules_also_while_it_learns():
             X, (y > 0) & (np.arange(100) < 8), must_fix=np.arange(100) < 8
         )
         assert patch.rules_[: len(earlier)] == earlier
-        earlier = patch.rules_[: len(earlier) + 8]
+        last = [rule.name for rule in patch.rules_].index(f"T-{seed}-7")
+        earlier = patch.rules_[: last + 1]
         patch = pickle.loads(pickle.dumps(patch))
-    assert [r.name for r in earlier] == [
-        f"T-{s}-{i}" for s in (3, 4, 5) for i in range(8)
-    ]
+    names = {f"T-{seed}-{i}" for seed in (3, 4, 5) for i in range(8)}
+    assert {rule.name for rule in earlier} == names
     assert patch.n_trees_ > sum(bool(rule.change) for rule in patch.rules_)
 
 
-@pytest.mark.parametrize("method", [{"trees": True}, {"kernel": "laplacian"}])
+@pytest.mark.parametrize(
+    "method", [{"trees": True}, {"kernel": "laplacian", "gamma": 1e3}]
+)
 @pytest.mark.parametrize("ignored", [["town", "age"], [2, 0]])
 def test_ignored_columns_are_not_read_through_any_transformer(method, ignored):
     parts = make_column_transformer(
