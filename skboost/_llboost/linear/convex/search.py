@@ -69,7 +69,7 @@ def choose_step(
     """Take the smallest step whose held-out loss is not clearly above the least.
 
     ``record`` is shown each step that is tried, with its mean held-out loss.
-    docs/llboost-method.md gives the reasons for the rule.
+    docs/method.md gives the reasons for the rule.
     """
     new, backend = problem.new, problem.backend
     weights = new.weights / new.weights.sum()
