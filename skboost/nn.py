@@ -10,13 +10,11 @@ from skboost._llboost.estimators import LLBoostClassifier, LLBoostRegressor
 from skboost._llboost.linear.adapters import check_is_plain_net, copy_net
 from skboost._llboost.models.torch_layer import copy_with, evaluating
 from skboost._llboost.validation import check_parameters
-from skboost._torch.batches import as_loader
-from skboost._torch.deep import NoDeeperPatch, patch_deeper
-from skboost._torch.inputs import read_request
+from skboost._torch.loaders import as_loader
+from skboost._torch.patching import patch_deeper, patch_last_layer
 from skboost._torch.reading import Reader
-from skboost._torch.request import Request
-from skboost._torch.shallow import patch_last_layer
-from skboost._torch.unfreezing import check_names, why_trained
+from skboost._torch.request import Request, check_names, read_request, why_trained
+from skboost._torch.training import NoDeeperPatch
 from skboost._utils.backend import HostArray
 from skboost._utils.containers import is_skorch
 from skboost._utils.seeding import seeded

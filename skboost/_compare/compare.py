@@ -100,7 +100,7 @@ def compare_models(
         )
     samples = None
     if _are_torch_modules(before, after, X):
-        from skboost._torch.comparing import run_both
+        from skboost._torch.reading import run_both
 
         before, after, y, samples = run_both(before, after, X, y)
         X = np.arange(len(samples[0]))

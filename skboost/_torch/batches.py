@@ -1,36 +1,23 @@
-"""The ways that torch users hold data, as calls of a model and their labels."""
+"""Part of ``boost_model``: batches."""
 
-import copy
 import inspect
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
-from itertools import chain
-from operator import length_hint
-from typing import Any
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils.data import BatchSampler, DataLoader, Dataset, IterableDataset
 from tqdm.auto import tqdm
 
-BATCH_SIZE = 64
+from skboost._torch.loaders import map_tensors
+from skboost._utils.backend import HostArray, to_host
+
 LABEL_KEYS = ("labels", "label")
 # The label of a token that has none, in torch and in Hugging Face's libraries.
 NO_LABEL = -100
 PARALLEL = nn.DataParallel, nn.parallel.DistributedDataParallel
-# All the rows that a sampler of each known class can draw. A subclass may draw others.
-ROWS_OF: dict[type, Callable[[Any], Iterable[Any]]] = {
-    **dict.fromkeys((list, range, torch.utils.data.SequentialSampler), lambda s: s),
-    torch.utils.data.RandomSampler: lambda s: range(len(s.data_source)),
-    torch.utils.data.DistributedSampler: lambda s: range(len(s.dataset)),
-    torch.utils.data.SubsetRandomSampler: lambda s: s.indices,
-    torch.utils.data.WeightedRandomSampler: lambda s: s.weights.nonzero()[
-        :, 0
-    ].tolist(),
-}
-# The epochs that any other sampler is run for, to see which rows it draws.
-N_EPOCHS = 20
 
 
 @dataclass(frozen=True)
@@ -172,112 +159,151 @@ def _for_decoder(batch: Batch) -> Batch:
     return replace(batch, kwargs=kwargs, attention_mask=labels != NO_LABEL)
 
 
-def as_loader(data: Any) -> DataLoader[Any]:
-    """Return a loader that gives every sample of ``data``, in the same order each time.
+class Tokens:
+    """Picks a batch's real tokens; the first labelled one shows whether to shift."""
 
-    A user's loader is made for training, so it may shuffle, resample, or drop its last
-    batch. Its copy does none of that. Only a stream decides its own order.
-    """
-    # A loader draws a seed on the default device, from a generator of that device.
-    generator = torch.Generator(torch.get_default_device())
-    if isinstance(data, DataLoader):
-        data = getattr(data, "base_dataloader", data)  # Accelerate wraps the real one
-        data = changed_loader(data, drop_last=False, generator=generator)
-        if isinstance(data.dataset, IterableDataset):
-            return data
-        name = "sampler" if data.batch_sampler is None else "batch_sampler"
-        sampler = _every_row(getattr(data, name), length_hint(data.dataset))
-        return changed_loader(data, **{name: sampler})
-    if isinstance(data, Dataset):
-        return DataLoader(data, BATCH_SIZE, generator=generator)
-    if isinstance(data, tuple) and len(data) == 2:
-        return DataLoader(
-            _Arrays(*data), BATCH_SIZE, collate_fn=tuple, generator=generator
-        )
-    raise ValueError(
-        "Data must be a DataLoader, a Dataset or a tuple (X, y), got "
-        f"{type(data).__name__}."
-    )
+    def __init__(self, model: nn.Module) -> None:
+        self.model = model
+        configs = [getattr(m, "active_peft_config", None) for m in model.modules()]
+        # The number of tokens that PEFT's prompt tuning puts before a text.
+        self.n_virtual = max(getattr(c, "num_virtual_tokens", 0) for c in configs)
+        # A PEFT tagger never shifts, and its loss wants labels for those tokens too.
+        tags = any(getattr(c, "task_type", None) == "TOKEN_CLS" for c in configs)
+        self.shifts = False if tags else None
 
+    def select(
+        self, batch: Batch, shape: tuple[int, ...], labels: HostArray | None
+    ) -> tuple[HostArray, HostArray | None]:
+        """Mark the real tokens among scores of this shape, or the labelled ones.
 
-def changed_loader(loader: DataLoader[Any], **settings: Any) -> DataLoader[Any]:
-    """Return a copy with other settings, which keeps whatever a subclass adds."""
-    twin = copy.copy(loader)
-    # Persistent workers would go on with the original's sampler.
-    vars(twin).update(settings, persistent_workers=False, in_order=True)
-    return twin
-
-
-def _every_row(sampler: Any, n_rows: int) -> Iterable[Any]:
-    """Return a sampler of all the rows that this one can draw, in a fixed order.
-
-    That is the whole data set of ``n_rows``, unless the sampler picks a subset on
-    purpose. A sampler of an unknown class is run to find out, and is refused if it
-    gives neither all rows nor always the same ones.
-    """
-    if type(sampler) is BatchSampler:
-        rows = _every_row(sampler.sampler, n_rows)
-        return BatchSampler(rows, sampler.batch_size, drop_last=False)
-    if type(sampler) in ROWS_OF:
-        return ROWS_OF[type(sampler)](sampler)
-    items = list(sampler)
-    batched = any(map(np.ndim, items[:1]))
-    first = seen = np.array(list(chain(*items)) if batched else items)
-    ordered = True
-    for _ in range(N_EPOCHS):
-        again = np.array(list(chain(*sampler) if batched else sampler))
-        seen, ordered = (
-            np.union1d(seen, again),
-            ordered and np.array_equal(first, again),
-        )
-    steady = len(seen) == len(first) == len(np.unique(first))
-    if len(seen) < n_rows and (not steady or getattr(sampler, "drop_last", False)):
-        raise ValueError(
-            f"The loader's {type(sampler).__name__} drops or resamples rows, and it is "
-            "not known which ones it stands for. Give the Dataset, or a Subset of it."
-        )
-    if steady and ordered:
-        return items
-    # A batch sampler may group the rows that can be collated, so give them one by one.
-    return list((seen[:, None] if batched else seen).tolist())
-
-
-def map_tensors(function: Callable[[Tensor], Tensor], value: Any) -> Any:
-    """Apply a function to the tensors in a batch or a sample."""
-    if isinstance(value, Tensor):
-        return function(value)
-    if isinstance(value, Mapping):
-        return {key: map_tensors(function, item) for key, item in value.items()}
-    if type(value) in (list, tuple):
-        return type(value)(map_tensors(function, item) for item in value)
-    return value
-
-
-class _Arrays(Dataset[Any]):
-    """An ``(X, y)`` pair, which gives whole batches."""
-
-    def __init__(self, X: Any, y: Any) -> None:
-        named = dict(X) if isinstance(X, Mapping) else {"": X}
-        self.inputs = {key: _as_tensor(value) for key, value in named.items()}
-        self.y = y if y is None or isinstance(y, Tensor) else np.asarray(y)
-        parts = (*self.inputs.values(), self.y)
-        lengths = {len(part) for part in parts if part is not None}
-        if len(lengths) > 1:
+        Return too the label that each marked token's scores are to predict. Prompt
+        tuning puts virtual tokens first, which count as real but have no label.
+        """
+        given = [np.shape(x) for x in (batch.attention_mask, labels) if x is not None]
+        width = shape[1] - self.n_virtual
+        if self.n_virtual and given and given[0][1:2] == (width,):
+            labels = None if labels is None else labels[:, -width:]
+            real, labels = self.select(batch, (shape[0], width, *shape[2:]), labels)
+            virtual = np.full((len(real), self.n_virtual), labels is None)
+            return np.c_[virtual, real], labels
+        real = np.ones(shape[:-1], dtype=bool)
+        if any(each[: real.ndim] != real.shape for each in given):
             raise ValueError(
-                f"X and y have inconsistent numbers of samples: {lengths}."
+                f"The last layer runs per token, and its tokens have the shape "
+                f"{real.shape}, but the mask or the labels have {given}. Give one "
+                f"label a token ({NO_LABEL} for none), or pool before it."
             )
-        self.length = lengths.pop()
+        if batch.attention_mask is not None:
+            real &= to_host(batch.attention_mask) != 0
+        if labels is None:
+            return real, None
+        if labels.ndim == real.ndim == 2 and shape[-1] > 1:
+            labels = np.where(real, labels, np.int64(NO_LABEL))
+            if self.shifts is None and (labels != NO_LABEL).any():
+                self.shifts = _needs_shift(self.model, shape[-1], batch, labels)
+            labels = _shifted(labels) if self.shifts else labels
+        real &= (labels != NO_LABEL).reshape(*real.shape, -1).all(axis=-1)
+        return real, labels[real]
 
-    def __len__(self) -> int:
-        return self.length
 
-    def __getitems__(self, rows: list[int]) -> tuple[Any, ...]:
-        inputs = {key: tensor[rows] for key, tensor in self.inputs.items()}
-        first = inputs.get("", inputs)
-        return (first,) if self.y is None else (first, self.y[rows])
+def _shifted(labels: HostArray) -> HostArray:
+    """Give each token the label of the next one."""
+    return np.c_[labels[:, 1:], np.full(len(labels), NO_LABEL)]
 
 
-def _as_tensor(values: Any) -> Tensor:
-    if isinstance(values, Tensor):
-        return values
-    return torch.from_numpy(np.require(values, requirements=["C", "W"]))
+def _needs_shift(
+    model: nn.Module, n_outputs: int, batch: Batch, labels: HostArray
+) -> bool:
+    """Tell whether the model's own loss scores a token against the next one's label.
+
+    Names and configs do not say: some causal models shift, and others do not.
+    """
+    if not 0 <= labels.max() < n_outputs:
+        return False
+    tokens, known = _tokens(batch, labels.shape), labels != NO_LABEL
+    echoes = tokens is not None and (labels == tokens)[known].all()
+    if tokens is not None and not echoes:
+        inner = known & (_shifted(tokens) != NO_LABEL)
+        if inner.any() and (labels == _shifted(tokens))[inner].all():
+            return False  # the user has shifted them
+    slopes = _loss_slopes(model, n_outputs, batch, labels)
+    if slopes is not None:
+        slopes = slopes[:, -labels.shape[1] :]  # without any virtual tokens
+        return _pull(slopes, _shifted(labels)) > _pull(slopes, labels)
+    if echoes:
+        raise ValueError(
+            "The labels are the input tokens, and the model has no loss that shows "
+            "whether to shift them, so a patch would learn to repeat its input. For a "
+            f"causal model, give each token the next one's label ({NO_LABEL} last)."
+        )
+    return False
+
+
+def _tokens(batch: Batch, shape: tuple[int, ...]) -> HostArray | None:
+    inputs = batch.kwargs.get("input_ids"), *batch.args, *batch.kwargs.values()
+    found = (x for x in inputs if isinstance(x, Tensor) and x.shape == shape)
+    return next(map(to_host, found), None)
+
+
+def _loss_slopes(
+    model: nn.Module, n_outputs: int, batch: Batch, labels: HostArray
+) -> Tensor | None:
+    """Return the gradient of the model's own loss by its scores, if it has one."""
+    if not takes_labels(model):
+        return None
+    leaves = []
+
+    def start_graph(_: Any, args: Any, scores: Tensor) -> Tensor:
+        torch.set_grad_enabled(True)
+        leaves.append(scores.detach().requires_grad_())
+        return leaves[-1].clone()
+
+    call = replace(batch, kwargs=batch.kwargs | {"labels": torch.tensor(labels).long()})
+    with torch.inference_mode(False), torch.no_grad(), ExitStack() as hooks:
+        for layer in model.modules():
+            if isinstance(layer, nn.Linear) and layer.out_features == n_outputs:
+                hooks.enter_context(layer.register_forward_hook(start_graph))
+        output = call.run(model)
+    loss = output.get("loss") if isinstance(output, dict) else output
+    loss = loss[0] if isinstance(loss, tuple) else getattr(loss, "loss", loss)
+    if not (leaves and isinstance(loss, Tensor) and loss.ndim == 0):
+        return None
+    return torch.autograd.grad(loss, leaves[-1])[0]
+
+
+def _pull(slopes: Tensor, labels: HostArray) -> float:
+    """Return how hard the loss raises the scores of these labels."""
+    known = (labels != NO_LABEL).nonzero()
+    return -slopes[(*known, labels[known].astype(int))].float().sum().item()
+
+
+Kind: TypeAlias = Literal["values", "classes", "labels"]
+
+# The names that Hugging Face's configs give to the three.
+PROBLEM_TYPES: dict[Any, Kind] = {
+    "regression": "values",
+    "single_label_classification": "classes",
+    "multi_label_classification": "labels",
+}
+
+
+def read_targets(
+    y: Any, n_outputs: int, link: str | None, config: Any, classify: bool | None
+) -> tuple[Kind, Any]:
+    """Return their kind and the targets; ``classify`` is the user's word, if any."""
+    kind = PROBLEM_TYPES.get(getattr(config, "problem_type", None))
+    if y is None:
+        if link == "sigmoid":
+            return kind or ("labels" if n_outputs > 1 else "classes"), None
+        return kind or ("classes" if n_outputs > 1 else "values"), None
+    binary = y.dtype.kind not in "fiu" or bool(np.isin(y, (0, 1)).all())
+    if classify is None and kind is None:
+        classify = binary if n_outputs == 1 or y.size > len(y) else True
+    if classify is False or (classify is None and kind == "values"):
+        return "values", y
+    if y.size == len(y):
+        return "classes", y.reshape(len(y))
+    one_hot = np.allclose(y.sum(axis=1), 1) and link != "sigmoid"
+    if kind == "classes" or (one_hot and kind != "labels"):
+        return "classes", y.argmax(axis=1)
+    return "labels", y.astype(int)

@@ -11,7 +11,7 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 from skboost._torch import training
-from skboost._torch.batches import as_loader
+from skboost._torch.loaders import as_loader
 from skboost.nn import boost_model, extract_features
 
 COUNTING = 2 + (torch.arange(30)[:, None] + torch.arange(5)) % 7

@@ -15,7 +15,7 @@ from torch import nn
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
 from skboost import LLBoostClassifier, LLBoostRegressor, compare_models
-from skboost._torch import deep, training
+from skboost._torch import training
 from skboost.exceptions import ConflictError, HeadKeptWarning
 from skboost.nn import boost_model, extract_features
 
@@ -115,8 +115,8 @@ def test_one_seed_fixes_the_result_for_every_form_of_data(monkeypatch):
 
 
 def test_a_regressor_keeps_max_drift_and_its_fixes(monkeypatch):
-    insisted, insist = [], deep.Lessons.insist
-    monkeypatch.setattr(deep.Lessons, "insist", lambda *a: insisted.append(insist(*a)))
+    insisted, insist = [], training.Lessons.insist
+    monkeypatch.setattr(training.Lessons, "insist", lambda *a: insisted.append(insist(*a)))
     model, y = network(1, width=8), NEW[:, 3:4]
     settings, mask = LLBoostRegressor(max_drift=0.02), np.arange(150) == 7
     patched, booster = boost_model(
@@ -195,7 +195,7 @@ def test_training_under_autocast():
 
 
 def test_a_fix_that_contradicts_a_protected_sample_is_named(monkeypatch):
-    monkeypatch.setattr(deep, "MOST_ROUNDS", 1)
+    monkeypatch.setattr(training, "MOST_ROUNDS", 1)
     model = network()
     fixes = OLD[4:5], (labels(model, OLD[4:5]) + 1) % 3
     with pytest.raises(ConflictError) as caught:
