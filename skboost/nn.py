@@ -1,4 +1,8 @@
-"""Patch a torch model, while protected data keeps its predictions."""
+"""Patch a torch model, while protected data keeps its predictions.
+
+:func:`boost_model` returns a patched copy. :func:`extract_features` returns the inputs
+of the last layer, for use with the estimators themselves.
+"""
 
 from collections.abc import Iterable
 from typing import Any, TypeVar
@@ -6,15 +10,16 @@ from typing import Any, TypeVar
 from sklearn.base import clone, is_classifier
 from sklearn.utils import check_random_state
 
+from skboost._llboost.core.refusals import refuse
 from skboost._llboost.estimators import LLBoostClassifier, LLBoostRegressor
 from skboost._llboost.linear.adapters import check_is_plain_net, copy_net
-from skboost._llboost.models.torch_layer import copy_with, evaluating
+from skboost._llboost.models import torch_layer
 from skboost._llboost.validation import check_parameters
 from skboost._torch.loaders import as_loader
-from skboost._torch.patching import patch_deeper, patch_last_layer
-from skboost._torch.reading import Reader
-from skboost._torch.request import Request, check_names, read_request, why_trained
-from skboost._torch.training import NoDeeperPatch
+from skboost._torch.patching import patch_by_training, patch_last_layer
+from skboost._torch.reading import LayerReader
+from skboost._torch.request import Request
+from skboost._torch.training import TrainingFailed
 from skboost._utils.backend import HostArray
 from skboost._utils.containers import is_skorch
 from skboost._utils.seeding import seeded
@@ -70,8 +75,8 @@ def extract_features(
     >>> features.shape, labels
     ((3, 8), array([0, 1, 1]))
     """
-    with evaluating(model):
-        rows = Reader(model, layer).gather(as_loader(data), "features")
+    with torch_layer.evaluating(model):
+        rows = LayerReader(model, layer).gather(as_loader(data), "features")
     return rows.features, rows.labels
 
 
@@ -98,7 +103,7 @@ def boost_model(
     parametrisation makes more than an affine map, is trained as with ``unfreeze``.
 
     The copy is run on the data at the end, under any autocast that this call is in. If
-    it breaks a promise it is mended, or else the call raises. In half precision,
+    it breaks a promise it is repaired, or else the call raises. In half precision,
     ``preserve="auto"`` keeps labels.
 
     Parameters
@@ -112,9 +117,10 @@ def boost_model(
         The new samples, with labels. Classes are indices of the outputs, or one-hot.
     booster : LLBoostClassifier or LLBoostRegressor, default=None
         Carries settings such as ``max_drift``, ``max_change_rate`` and ``margin``. It
-        has no ``estimator``, ``protect``, ``holdout``, ``kernel`` or ``trees``. None
-        follows the config's ``problem_type``, or else is a classifier for class indices
-        and for rows of 0 and 1, and otherwise a regressor.
+        has no ``estimator``, ``protect``, ``holdout``, ``kernel``, ``trees``,
+        ``rules`` or ``ignore_columns``. None follows the config's ``problem_type``, or
+        else is a classifier for class indices and for rows of 0 and 1, and otherwise a
+        regressor. Its ``validation_fraction`` is for training, and is refused without.
     layer : str, default=None
         As for :func:`extract_features`.
     must_fix : bool or array-like of bool, default=None
@@ -122,12 +128,12 @@ def boost_model(
         or subset. Those samples come out right, in every token that has a label.
     unfreeze : str or list of str, default=None
         Names from ``model.named_modules()`` of modules to train too; in a PEFT model,
-        any adapters that they have. The last layer is then mended until protected
+        any adapters that they have. The last layer is then repaired until protected
         samples keep their labels, or for a regressor ``max_drift``. Outputs cannot be
         kept, and a numeric ``gamma`` bounds only the last layer's step. The booster's
         ``validation_fraction`` of the new samples is held out, and tells when to stop.
         If this patch scores no better on them than the last layer's, or cannot be
-        mended, that one is returned with a warning. The booster's ``random_state``
+        repaired, that one is returned with a warning. The booster's ``random_state``
         seeds the training, and None is a fixed seed.
     holdout : DataLoader, Dataset or tuple (X, y), default=None
         Samples like those that the model serves, which neither trained it nor are
@@ -156,7 +162,7 @@ def boost_model(
         positions in the data. Also if the fixes are likely to ruin other samples; a
         numeric ``gamma``, or ``max_change_rate`` with a holdout, accepts that.
     ValueError
-        If the copy breaks a promise that cannot be mended, such as unchanged outputs
+        If the copy breaks a promise that cannot be repaired, such as unchanged outputs
         in half precision.
 
     Examples
@@ -176,29 +182,35 @@ def boost_model(
     module: Any = model
     if is_skorch(model):
         module, booster = _open_net(model, booster)
-    names = () if unfreeze is None else check_names(module, unfreeze)
-    reader, data = Reader(module, layer), (train_data, val_data, holdout)
+    torch_layer.check_is_readable(module)
+    reader, data = LayerReader(module, layer), (train_data, val_data, holdout)
     with torch.inference_mode(False):  # or else the copy could not be trained
-        boosted = copy_net(model) if is_skorch(model) else copy_with(model, module)
-        twin = boosted.module_ if is_skorch(model) else boosted
-        with evaluating(module, twin):
-            request = read_request(reader, twin, names, data, booster, must_fix)
-            return boosted, _patch(request, names)
+        if is_skorch(model):
+            boosted = copy_net(model)
+            copied = boosted.module_
+        else:
+            boosted = copied = torch_layer.copy_with(model, module)
+        torch_layer.drop_shared_forwards(copied, module)
+        with torch_layer.evaluating(module, copied):
+            request = Request(reader, copied, data, booster, must_fix, unfreeze)
+            return boosted, _patch(request)
 
 
-def _patch(request: Request, names: tuple[str, ...]) -> Any:
+def _patch(request: Request) -> Any:
     """Patch the request's copy, by training if need be, and return its booster."""
-    last, seed = request.copy.last, _seed_of(request.booster)
-    if last.is_plain and not names:
+    if not request.trains:
         return patch_last_layer(request)
+    # The clone's generator is a copy, so the user's stays as it was.
+    rng = check_random_state(clone(request.booster).random_state or 0)
+    last, seed = request.copy.last, int(rng.randint(2**31 - 1))
     try:
         with seeded(seed, last.layer.weight.device):
-            return patch_deeper(request, names, seed)
-    except NoDeeperPatch as error:
+            return patch_by_training(request, seed)
+    except TrainingFailed as error:
         reason = str(error)
     if not last.is_plain:
         message = (
-            f"{why_trained(last)} {reason}. A plain nn.Linear with its own "
+            f"{request.why_trained()} {reason}. A plain nn.Linear with its own "
             "weights needs no training."
         )
         fixes = request.fixed.nonzero()[0]
@@ -208,12 +220,8 @@ def _patch(request: Request, names: tuple[str, ...]) -> Any:
     return fitted
 
 
-def _seed_of(booster: Booster) -> int:
-    state = clone(booster).random_state
-    return int(check_random_state(state or 0).randint(2**31 - 1))
-
-
 def _open_net(net: Any, booster: Booster | None) -> tuple[torch.nn.Module, Booster]:
+    """Return a skorch net's module, and the booster or one of the net's own kind."""
     net.check_is_fitted()
     check_is_plain_net(net)
     if getattr(booster, "new_classes", "error") != "error":
@@ -223,6 +231,7 @@ def _open_net(net: Any, booster: Booster | None) -> tuple[torch.nn.Module, Boost
 
 
 def _check_booster(booster: Any, holdout: Any) -> None:
+    """Refuse the settings that no call can keep, before any data is read."""
     if booster is None:
         return
     if not isinstance(booster, Booster) or not (
@@ -232,14 +241,12 @@ def _check_booster(booster: Any, holdout: Any) -> None:
             "booster must be an LLBoostClassifier or LLBoostRegressor without "
             "estimator or protect: those come from model and train_data."
         )
-    if booster.holdout is not None or (holdout is None and booster.max_change_rate):
-        raise ValueError(
-            "Give the samples to count changes on, which max_change_rate needs, to "
-            "boost_model(holdout=...) and not to the booster."
-        )
-    if booster.kernel is not None or booster.trees not in ("auto", False):
-        raise ValueError(
-            "A kernel's correction does not fit in a layer, nor do added trees. Use "
-            "unfreeze, or fit the booster itself on the rows of extract_features."
-        )
+    lacks_holdout = holdout is None and booster.max_change_rate
+    asked = {
+        "holdout": booster.holdout is not None or lacks_holdout,
+        "kernel": booster.kernel is not None,
+        "trees": booster.trees not in ("auto", False),
+        "rules": booster.rules is not None or booster.ignore_columns is not None,
+    }
+    refuse("boost_model", *filter(asked.get, asked))
     check_parameters(booster.get_params(deep=False))

@@ -1,7 +1,13 @@
-"""Part of ``boost_model``: batches."""
+"""What a batch means to a model: its arguments, its real tokens, and its labels.
+
+Users hold batches as tuples or dicts, in the conventions of plain torch or of Hugging
+Face. ``Unpacker`` matches them to the signature of the model's ``forward``,
+``TokenSelector`` pairs each token with its label, and ``read_targets`` tells from the
+labels what the task is. ``reading`` calls all three.
+"""
 
 import inspect
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from typing import Any, Literal, TypeAlias
@@ -9,7 +15,6 @@ from typing import Any, Literal, TypeAlias
 import numpy as np
 import torch
 from torch import Tensor, nn
-from tqdm.auto import tqdm
 
 from skboost._torch.loaders import map_tensors
 from skboost._utils.backend import HostArray, to_host
@@ -18,6 +23,15 @@ LABEL_KEYS = ("labels", "label")
 # The label of a token that has none, in torch and in Hugging Face's libraries.
 NO_LABEL = -100
 PARALLEL = nn.DataParallel, nn.parallel.DistributedDataParallel
+
+#: What a row's targets are: real values, one class, or several labels.
+Kind: TypeAlias = Literal["values", "classes", "labels"]
+# The names that Hugging Face's configs give to the three.
+PROBLEM_TYPES: dict[Any, Kind] = {
+    "regression": "values",
+    "single_label_classification": "classes",
+    "multi_label_classification": "labels",
+}
 
 
 @dataclass(frozen=True)
@@ -34,22 +48,21 @@ class Batch:
         # Replicas would each run the layer on a part of the batch.
         model = model.module if isinstance(model, PARALLEL) else model
         floats = (p for p in model.parameters() if p.is_floating_point())
-        like = next(floats, torch.empty(0))
+        weight = next(floats, torch.empty(0))
 
         def place(value: Tensor) -> Tensor:
-            dtype = like.dtype if value.is_floating_point() else value.dtype
-            return value.detach().to(like.device, dtype, copy=True)
+            dtype = weight.dtype if value.is_floating_point() else value.dtype
+            return value.detach().to(weight.device, dtype, copy=True)
 
-        output = model(
-            *map_tensors(place, self.args), **map_tensors(place, self.kwargs)
-        )
+        args, kwargs = map_tensors(place, (self.args, self.kwargs))
+        output = model(*args, **kwargs)
         # Autocast keeps rounded copies of the weights, and would miss a change to them.
         torch.clear_autocast_cache()
         return output
 
 
 class Unpacker:
-    """Splits batches to suit a model's ``forward``.
+    """Turns what a loader yields into a ``Batch`` that suits a model's ``forward``.
 
     The first tuple that it sees shows how many items are inputs. So that one must end
     in a label, unless ``forward`` requires all of its items.
@@ -58,85 +71,62 @@ class Unpacker:
     def __init__(self, model: nn.Module) -> None:
         model = _unwrapped(model)
         parameters = _parameters(model)
-        named = [
-            p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)
-        ]
+        variadic = inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD
+        named = [p for p in parameters if p.kind not in variadic]
         self.names = [p.name for p in named]
-        self.takes_anything = len(named) < len(parameters)
+        # A ``forward`` with a single parameter may want the whole batch in it.
+        self.takes_one = len(parameters) == len(named) == 1
         self.n_required = max(1, sum(p.default is p.empty for p in named))
         self.n_inputs: int | None = None
         config = getattr(model, "config", None)
-        self.decodes = getattr(config, "is_encoder_decoder", False) and (
-            getattr(model, "can_generate", bool)()
-        )
+        has_decoder = getattr(config, "is_encoder_decoder", False)
+        self.decodes = has_decoder and getattr(model, "can_generate", bool)()
 
     def __call__(self, batch: Any) -> Batch:
         """Return the batch as a call of the model."""
-        call = self._split(batch)
-        return _for_decoder(call) if self.decodes else call
-
-    def _split(self, batch: Any) -> Batch:
-        if isinstance(batch, Mapping):
-            return self._from_mapping(batch, None)
         items = list(batch) if isinstance(batch, tuple | list) else [batch]
-        if isinstance(items[0], Mapping):
-            return self._from_mapping(items[0], items[-1] if len(items) > 1 else None)
+        unpack = self._from_dict if isinstance(items[0], Mapping) else self._from_tuple
+        return _for_decoder(unpack(items)) if self.decodes else unpack(items)
+
+    def _from_tuple(self, items: list[Any]) -> Batch:
         if self.n_inputs is None:
             self.n_inputs = max(len(items) - 1, min(len(items), self.n_required))
-        inputs, rest = items[: self.n_inputs], items[self.n_inputs :]
-        if len(inputs) < self.n_inputs or len(rest) > 1:
+        if len(items) - self.n_inputs not in (0, 1):
             raise ValueError(
                 f"A batch has {len(items)} items, where earlier ones had "
                 f"{self.n_inputs} input(s) and a label. Give the same inputs in "
                 "train_data as in val_data."
             )
-        labels = rest[0] if rest else None
+        inputs = items[: self.n_inputs]
+        labels = items[-1] if len(items) > len(inputs) else None
         mask = dict(zip(self.names, inputs, strict=False)).get("attention_mask")
-        if self.names == ["batch"] and not self.takes_anything:
-            return Batch([(*inputs, labels)], {}, labels, mask)
-        whole = len(self.names) == 1 < len(inputs) and not self.takes_anything
-        return Batch([tuple(inputs)] if whole else inputs, {}, labels, mask)
+        if self.takes_one and self.names == ["batch"]:
+            inputs = [(*inputs, labels)]
+        elif self.takes_one and len(inputs) > 1:
+            inputs = [tuple(inputs)]
+        return Batch(inputs, {}, labels, mask)
 
-    def _from_mapping(self, batch: Mapping[str, Any], labels: Any) -> Batch:
+    def _from_dict(self, items: list[Any]) -> Batch:
+        """Unpack a dict, whose labels are inside it or follow it."""
+        batch, labels = items[0], items[-1] if len(items) > 1 else None
         if labels is None:
             labels = next((batch[key] for key in LABEL_KEYS if key in batch), None)
         mask = batch.get("attention_mask")
-        if (
-            len(self.names) == 1
-            and self.names[0] not in batch
-            and not self.takes_anything
-        ):
+        if self.takes_one and self.names[0] not in batch:
             return Batch([dict(batch)], {}, labels, mask)
         inputs = {key: value for key, value in batch.items() if key not in LABEL_KEYS}
         return Batch([], inputs, labels, mask)
 
 
-def unpacked(data: Iterable[Any], unpack: Unpacker, purpose: str) -> Iterator[Batch]:
-    """Yield each batch as a call of a model, behind a progress bar."""
-    batch = None
-    for item in tqdm(data, desc=f"LLBoost, {purpose} rows", unit="batch", leave=False):
-        yield (batch := unpack(item))
-    if batch is None:
-        raise ValueError(f"The {purpose} data is empty, or can be read only once.")
-
-
-def takes_labels(model: nn.Module) -> bool:
-    """Tell whether ``forward`` has ``labels``, or passes all on to one that has."""
-    model = _unwrapped(model)
-    parameters = _parameters(model)
-    return any(p.name == "labels" for p in parameters) or (
-        any(p.kind is p.VAR_KEYWORD for p in parameters)
-        and any(map(takes_labels, model.children()))
-    )
-
-
 def _unwrapped(model: nn.Module) -> nn.Module:
+    """Look through data parallelism and ``torch.compile``."""
     while isinstance(model, PARALLEL) or "_orig_mod" in model._modules:
         model = next(model.children())
     return model
 
 
 def _parameters(model: nn.Module) -> list[inspect.Parameter]:
+    """Return the parameters of ``forward``, without ``self``."""
     # A scripted module's class does not show its arguments; it takes what it is given.
     owner = nn.Module if isinstance(model, torch.jit.ScriptModule) else type(model)
     return list(inspect.signature(owner.forward).parameters.values())[1:]
@@ -145,22 +135,24 @@ def _parameters(model: nn.Module) -> list[inspect.Parameter]:
 def _for_decoder(batch: Batch) -> Batch:
     """Return an encoder-decoder's call, with the mask of the decoder's tokens."""
     if batch.kwargs.keys() & {"decoder_input_ids", "decoder_inputs_embeds"}:
-        mask = batch.kwargs.get("decoder_attention_mask")
-        return replace(batch, attention_mask=mask)
+        return replace(batch, attention_mask=batch.kwargs.get("decoder_attention_mask"))
     if batch.labels is None:
         raise ValueError(
             "An encoder-decoder's outputs depend on what it has decoded. Give every "
             "sample labels or decoder_input_ids, the protected ones too."
         )
-    labels = torch.as_tensor(
-        batch.labels
-    ).long()  # it makes its decoder's inputs of them
+    # The model makes its decoder's inputs from the labels (teacher forcing).
+    labels = torch.as_tensor(batch.labels).long()
     kwargs = batch.kwargs | {"labels": labels}
     return replace(batch, kwargs=kwargs, attention_mask=labels != NO_LABEL)
 
 
-class Tokens:
-    """Picks a batch's real tokens; the first labelled one shows whether to shift."""
+class TokenSelector:
+    """Picks a batch's real tokens, and the label that each one is to predict.
+
+    That is its own label, or in a causal language model the next token's. The first
+    batch that has labels shows which.
+    """
 
     def __init__(self, model: nn.Module) -> None:
         self.model = model
@@ -174,10 +166,11 @@ class Tokens:
     def select(
         self, batch: Batch, shape: tuple[int, ...], labels: HostArray | None
     ) -> tuple[HostArray, HostArray | None]:
-        """Mark the real tokens among scores of this shape, or the labelled ones.
+        """Mark the real tokens, or with ``labels`` the labelled ones.
 
-        Return too the label that each marked token's scores are to predict. Prompt
-        tuning puts virtual tokens first, which count as real but have no label.
+        ``shape`` is that of the scores, (n_samples, n_tokens, n_outputs). Return a mask
+        of shape (n_samples, n_tokens), and the labels of the marked tokens, of shape
+        (n_marked, ...). Virtual tokens count as real, but have no label.
         """
         given = [np.shape(x) for x in (batch.attention_mask, labels) if x is not None]
         width = shape[1] - self.n_virtual
@@ -200,97 +193,94 @@ class Tokens:
         if labels.ndim == real.ndim == 2 and shape[-1] > 1:
             labels = np.where(real, labels, np.int64(NO_LABEL))
             if self.shifts is None and (labels != NO_LABEL).any():
-                self.shifts = _needs_shift(self.model, shape[-1], batch, labels)
+                self.shifts = self._needs_shift(batch, labels, shape[-1])
             labels = _shifted(labels) if self.shifts else labels
         real &= (labels != NO_LABEL).reshape(*real.shape, -1).all(axis=-1)
         return real, labels[real]
 
+    def _needs_shift(self, batch: Batch, labels: HostArray, n_outputs: int) -> bool:
+        """Tell whether the model's loss scores a token against the next one's label.
+
+        Names and configs do not say: some causal models shift, and others do not. The
+        gradient of that loss does, for it is negative at the label that it rewards.
+        """
+        if not 0 <= labels.max() < n_outputs:
+            return False
+        inputs = batch.kwargs.get("input_ids"), *batch.args, *batch.kwargs.values()
+        found = (x for x in inputs if isinstance(x, Tensor) and x.shape == labels.shape)
+        tokens, known = next(map(to_host, found), None), labels != NO_LABEL
+        repeats_input = tokens is not None and (labels == tokens)[known].all()
+        if tokens is not None and not repeats_input:
+            inner = known & (_shifted(tokens) != NO_LABEL)
+            if inner.any() and (labels == _shifted(tokens))[inner].all():
+                return False  # the user has shifted them
+        if (gradient := self._loss_gradient(batch, labels, n_outputs)) is not None:
+            gradient = gradient[:, -labels.shape[1] :]  # without any virtual tokens
+            return _sum_at(gradient, _shifted(labels)) < _sum_at(gradient, labels)
+        if repeats_input:
+            raise ValueError(
+                "The labels are the input tokens, and the model has no loss that shows "
+                "whether to shift them, so a patch would learn to repeat its input. For "
+                f"a causal model, give each token the next one's label ({NO_LABEL} last)."
+            )
+        return False
+
+    def _loss_gradient(self, batch: Batch, labels: HostArray, n_outputs: int) -> Any:
+        """Return the gradient of the model's own loss in its scores, or None."""
+        if not _takes_labels(self.model):
+            return None
+        leaves = []
+
+        def start_graph(_: Any, args: Any, scores: Tensor) -> Tensor:
+            torch.set_grad_enabled(True)  # only from here on, which saves memory
+            leaves.append(scores.detach().requires_grad_())
+            return leaves[-1].clone()
+
+        kwargs = batch.kwargs | {"labels": torch.tensor(labels).long()}
+        with torch.inference_mode(False), torch.no_grad(), ExitStack() as hooks:
+            for layer in self.model.modules():
+                if isinstance(layer, nn.Linear) and layer.out_features == n_outputs:
+                    hooks.enter_context(layer.register_forward_hook(start_graph))
+            output = replace(batch, kwargs=kwargs).run(self.model)
+        loss = output.get("loss") if isinstance(output, dict) else output
+        loss = loss[0] if isinstance(loss, tuple) else getattr(loss, "loss", loss)
+        if not (leaves and isinstance(loss, Tensor) and loss.ndim == 0):
+            return None
+        return torch.autograd.grad(loss, leaves[-1])[0]
+
+
+def _takes_labels(model: nn.Module) -> bool:
+    """Tell whether ``forward`` has ``labels``, or passes all on to one that has."""
+    model = _unwrapped(model)
+    parameters = _parameters(model)
+    return any(p.name == "labels" for p in parameters) or (
+        any(p.kind is p.VAR_KEYWORD for p in parameters)
+        and any(map(_takes_labels, model.children()))
+    )
+
 
 def _shifted(labels: HostArray) -> HostArray:
-    """Give each token the label of the next one."""
+    """Give each token the label of the next one, in (n_samples, n_tokens)."""
     return np.c_[labels[:, 1:], np.full(len(labels), NO_LABEL)]
 
 
-def _needs_shift(
-    model: nn.Module, n_outputs: int, batch: Batch, labels: HostArray
-) -> bool:
-    """Tell whether the model's own loss scores a token against the next one's label.
-
-    Names and configs do not say: some causal models shift, and others do not.
-    """
-    if not 0 <= labels.max() < n_outputs:
-        return False
-    tokens, known = _tokens(batch, labels.shape), labels != NO_LABEL
-    echoes = tokens is not None and (labels == tokens)[known].all()
-    if tokens is not None and not echoes:
-        inner = known & (_shifted(tokens) != NO_LABEL)
-        if inner.any() and (labels == _shifted(tokens))[inner].all():
-            return False  # the user has shifted them
-    slopes = _loss_slopes(model, n_outputs, batch, labels)
-    if slopes is not None:
-        slopes = slopes[:, -labels.shape[1] :]  # without any virtual tokens
-        return _pull(slopes, _shifted(labels)) > _pull(slopes, labels)
-    if echoes:
-        raise ValueError(
-            "The labels are the input tokens, and the model has no loss that shows "
-            "whether to shift them, so a patch would learn to repeat its input. For a "
-            f"causal model, give each token the next one's label ({NO_LABEL} last)."
-        )
-    return False
-
-
-def _tokens(batch: Batch, shape: tuple[int, ...]) -> HostArray | None:
-    inputs = batch.kwargs.get("input_ids"), *batch.args, *batch.kwargs.values()
-    found = (x for x in inputs if isinstance(x, Tensor) and x.shape == shape)
-    return next(map(to_host, found), None)
-
-
-def _loss_slopes(
-    model: nn.Module, n_outputs: int, batch: Batch, labels: HostArray
-) -> Tensor | None:
-    """Return the gradient of the model's own loss by its scores, if it has one."""
-    if not takes_labels(model):
-        return None
-    leaves = []
-
-    def start_graph(_: Any, args: Any, scores: Tensor) -> Tensor:
-        torch.set_grad_enabled(True)
-        leaves.append(scores.detach().requires_grad_())
-        return leaves[-1].clone()
-
-    call = replace(batch, kwargs=batch.kwargs | {"labels": torch.tensor(labels).long()})
-    with torch.inference_mode(False), torch.no_grad(), ExitStack() as hooks:
-        for layer in model.modules():
-            if isinstance(layer, nn.Linear) and layer.out_features == n_outputs:
-                hooks.enter_context(layer.register_forward_hook(start_graph))
-        output = call.run(model)
-    loss = output.get("loss") if isinstance(output, dict) else output
-    loss = loss[0] if isinstance(loss, tuple) else getattr(loss, "loss", loss)
-    if not (leaves and isinstance(loss, Tensor) and loss.ndim == 0):
-        return None
-    return torch.autograd.grad(loss, leaves[-1])[0]
-
-
-def _pull(slopes: Tensor, labels: HostArray) -> float:
-    """Return how hard the loss raises the scores of these labels."""
+def _sum_at(values: Tensor, labels: HostArray) -> float:
+    """Sum values of shape (n_samples, n_tokens, n_outputs) at each token's label."""
     known = (labels != NO_LABEL).nonzero()
-    return -slopes[(*known, labels[known].astype(int))].float().sum().item()
-
-
-Kind: TypeAlias = Literal["values", "classes", "labels"]
-
-# The names that Hugging Face's configs give to the three.
-PROBLEM_TYPES: dict[Any, Kind] = {
-    "regression": "values",
-    "single_label_classification": "classes",
-    "multi_label_classification": "labels",
-}
+    return values[(*known, labels[known].astype(int))].float().sum().item()
 
 
 def read_targets(
-    y: Any, n_outputs: int, link: str | None, config: Any, classify: bool | None
+    y: Any, n_outputs: int, link: str | None, model: nn.Module, classify: bool | None
 ) -> tuple[Kind, Any]:
-    """Return their kind and the targets; ``classify`` is the user's word, if any."""
+    """Return the kind of the labels ``y``, and the labels as an estimator takes them.
+
+    ``y`` has the shape (n_rows,) or (n_rows, n_outputs), or is None. One-hot rows
+    become class indices. ``link`` is what follows the last layer. ``classify`` is the
+    user's choice, if any. It goes before the ``problem_type`` of the model's config,
+    and that before what the labels look like.
+    """
+    config = getattr(model, "config", None)
     kind = PROBLEM_TYPES.get(getattr(config, "problem_type", None))
     if y is None:
         if link == "sigmoid":

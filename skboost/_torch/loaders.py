@@ -1,4 +1,10 @@
-"""Part of ``boost_model``: loaders."""
+"""The user's data as a loader that gives every sample, in the same order each time.
+
+A promise covers only the rows that were read. But a user's loader is made for training,
+so it may shuffle, resample or drop its last batch. ``as_loader`` returns a copy that
+does none of that, and ``IndexedSamples`` adds the random access that training needs.
+``request``, ``reading`` and ``extract_features`` pass all data through one of the two.
+"""
 
 import copy
 import pickle
@@ -15,10 +21,11 @@ from torch import Tensor
 from torch.utils.data import BatchSampler, DataLoader, Dataset, IterableDataset
 
 from skboost._utils.backend import HostArray
+from skboost._utils.containers import count_rows, is_named
 
 BATCH_SIZE = 64
-# All the rows that a sampler of each known class can draw. A subclass may draw others.
-ROWS_OF: dict[type, Callable[[Any], Iterable[Any]]] = {
+# All the samples that a sampler of a known class can draw. A subclass may draw others.
+POPULATIONS: dict[type, Callable[[Any], Iterable[Any]]] = {
     **dict.fromkeys((list, range, torch.utils.data.SequentialSampler), lambda s: s),
     torch.utils.data.RandomSampler: lambda s: range(len(s.data_source)),
     torch.utils.data.DistributedSampler: lambda s: range(len(s.dataset)),
@@ -27,75 +34,68 @@ ROWS_OF: dict[type, Callable[[Any], Iterable[Any]]] = {
         :, 0
     ].tolist(),
 }
-# The epochs that any other sampler is run for, to see which rows it draws.
+# The epochs that any other sampler is run for, to see which samples it draws.
 N_EPOCHS = 20
 
 
 def as_loader(data: Any) -> DataLoader[Any]:
-    """Return a loader that gives every sample of ``data``, in the same order each time.
-
-    A user's loader is made for training, so it may shuffle, resample, or drop its last
-    batch. Its copy does none of that. Only a stream decides its own order.
-    """
+    """Return a loader over all of ``data``. Only a stream decides its own order."""
     # A loader draws a seed on the default device, from a generator of that device.
     generator = torch.Generator(torch.get_default_device())
     if isinstance(data, DataLoader):
         data = getattr(data, "base_dataloader", data)  # Accelerate wraps the real one
-        data = changed_loader(data, drop_last=False, generator=generator)
+        data = _with_settings(data, drop_last=False, generator=generator)
         if isinstance(data.dataset, IterableDataset):
             return data
         name = "sampler" if data.batch_sampler is None else "batch_sampler"
-        sampler = _every_row(getattr(data, name), length_hint(data.dataset))
-        return changed_loader(data, **{name: sampler})
+        sampler = _population(getattr(data, name), length_hint(data.dataset))
+        return _with_settings(data, **{name: sampler})
     if isinstance(data, Dataset):
         return DataLoader(data, BATCH_SIZE, generator=generator)
     if isinstance(data, tuple) and len(data) == 2:
-        return DataLoader(
-            _Arrays(*data), BATCH_SIZE, collate_fn=tuple, generator=generator
-        )
+        arrays = _ArrayDataset(*data)
+        return DataLoader(arrays, BATCH_SIZE, collate_fn=tuple, generator=generator)
     raise ValueError(
         "Data must be a DataLoader, a Dataset or a tuple (X, y), got "
         f"{type(data).__name__}."
     )
 
 
-def changed_loader(loader: DataLoader[Any], **settings: Any) -> DataLoader[Any]:
+def _with_settings(loader: DataLoader[Any], **settings: Any) -> DataLoader[Any]:
     """Return a copy with other settings, which keeps whatever a subclass adds."""
-    twin = copy.copy(loader)
+    changed = copy.copy(loader)
     # Persistent workers would go on with the original's sampler.
-    vars(twin).update(settings, persistent_workers=False, in_order=True)
-    return twin
+    vars(changed).update(settings, persistent_workers=False, in_order=True)
+    return changed
 
 
-def _every_row(sampler: Any, n_rows: int) -> Iterable[Any]:
-    """Return a sampler of all the rows that this one can draw, in a fixed order.
+def _population(sampler: Any, n_samples: int) -> Iterable[Any]:
+    """Return a sampler of all the samples that this one can draw, in a fixed order.
 
-    That is the whole data set of ``n_rows``, unless the sampler picks a subset on
+    That is the whole data set of ``n_samples``, unless the sampler picks a subset on
     purpose. A sampler of an unknown class is run to find out, and is refused if it
-    gives neither all rows nor always the same ones.
+    gives neither all samples nor always the same ones.
     """
     if type(sampler) is BatchSampler:
-        rows = _every_row(sampler.sampler, n_rows)
-        return BatchSampler(rows, sampler.batch_size, drop_last=False)
-    if type(sampler) in ROWS_OF:
-        return ROWS_OF[type(sampler)](sampler)
+        samples = _population(sampler.sampler, n_samples)
+        return BatchSampler(samples, sampler.batch_size, drop_last=False)
+    if type(sampler) in POPULATIONS:
+        return POPULATIONS[type(sampler)](sampler)
     items = list(sampler)
     batched = any(map(np.ndim, items[:1]))
     first = seen = np.array(list(chain(*items)) if batched else items)
-    ordered = True
+    same_order = True
     for _ in range(N_EPOCHS):
         again = np.array(list(chain(*sampler) if batched else sampler))
-        seen, ordered = (
-            np.union1d(seen, again),
-            ordered and np.array_equal(first, again),
-        )
-    steady = len(seen) == len(first) == len(np.unique(first))
-    if len(seen) < n_rows and (not steady or getattr(sampler, "drop_last", False)):
+        seen = np.union1d(seen, again)
+        same_order &= np.array_equal(first, again)
+    same_set = len(seen) == len(first) == len(np.unique(first))
+    if len(seen) < n_samples and (not same_set or getattr(sampler, "drop_last", False)):
         raise ValueError(
             f"The loader's {type(sampler).__name__} drops or resamples rows, and it is "
             "not known which ones it stands for. Give the Dataset, or a Subset of it."
         )
-    if steady and ordered:
+    if same_set and same_order:
         return items
     # A batch sampler may group the rows that can be collated, so give them one by one.
     return list((seen[:, None] if batched else seen).tolist())
@@ -112,38 +112,35 @@ def map_tensors(function: Callable[[Tensor], Tensor], value: Any) -> Any:
     return value
 
 
-class _Arrays(Dataset[Any]):
-    """An ``(X, y)`` pair, which gives whole batches."""
+class _ArrayDataset(Dataset[Any]):
+    """An ``(X, y)`` pair, which gives whole batches. X may be a dict, and y None."""
 
     def __init__(self, X: Any, y: Any) -> None:
-        named = dict(X) if isinstance(X, Mapping) else {"": X}
-        self.inputs = {key: _as_tensor(value) for key, value in named.items()}
+        self.X = _as_tensors(X)
         self.y = y if y is None or isinstance(y, Tensor) else np.asarray(y)
-        parts = (*self.inputs.values(), self.y)
-        lengths = {len(part) for part in parts if part is not None}
-        if len(lengths) > 1:
-            raise ValueError(
-                f"X and y have inconsistent numbers of samples: {lengths}."
-            )
-        self.length = lengths.pop()
+        inputs = self.X.values() if is_named(X) else [self.X]
+        sizes = {len(part) for part in (*inputs, self.y) if part is not None}
+        if len(sizes) > 1:
+            raise ValueError(f"X and y have inconsistent numbers of samples: {sizes}.")
 
     def __len__(self) -> int:
-        return self.length
+        return count_rows(self.X)
 
     def __getitems__(self, rows: list[int]) -> tuple[Any, ...]:
-        inputs = {key: tensor[rows] for key, tensor in self.inputs.items()}
-        first = inputs.get("", inputs)
-        return (first,) if self.y is None else (first, self.y[rows])
+        inputs = map_tensors(lambda tensor: tensor[rows], self.X)
+        return (inputs,) if self.y is None else (inputs, self.y[rows])
 
 
-def _as_tensor(values: Any) -> Tensor:
-    if isinstance(values, Tensor):
-        return values
-    return torch.from_numpy(np.require(values, requirements=["C", "W"]))
+def _as_tensors(X: Any) -> Any:
+    if is_named(X):
+        return {name: _as_tensors(part) for name, part in X.items()}
+    if isinstance(X, Tensor):
+        return X
+    return torch.from_numpy(np.require(X, requirements=["C", "W"]))
 
 
-class Samples:
-    """The samples that a loader yields, numbered. It iterates over them in order.
+class IndexedSamples:
+    """The samples that a loader yields, numbered from 0. It iterates in that order.
 
     Only the batches in use are in memory, and none is larger than the loader's.
     """
@@ -156,45 +153,45 @@ class Samples:
                 "loader a batch_size, and a dataset that yields a sample at a time."
             )
         if isinstance(loader.dataset, IterableDataset):
-            rows, size = _Spooled(loader.dataset), loader.batch_size
-            loader = as_loader(DataLoader(rows, size, collate_fn=loader.collate_fn))
+            stored, size = _StoredStream(loader.dataset), loader.batch_size
+            loader = as_loader(DataLoader(stored, size, collate_fn=loader.collate_fn))
         batches = list(loader.batch_sampler or ())
         self._loader, self._size = loader, max(map(len, batches), default=1)
+        # For each sample, its index in the loader's data set.
         self._keys = np.array(list(chain(*batches)))
-        self.n_samples = len(self._keys)
 
     def take(self, samples: HostArray) -> Self:
         """Return some of the samples, which are numbered from 0 again."""
         part = copy.copy(self)
-        part._keys, part.n_samples = self._keys[samples], len(samples)
+        part._keys = self._keys[samples]
         return part
 
     def __len__(self) -> int:
-        return -(-self.n_samples // self._size)
+        """Count the batches, as a loader does."""
+        return -(-len(self._keys) // self._size)
 
     def __iter__(self) -> Iterator[Any]:
-        return self.read(np.arange(self.n_samples))
+        return self._load(self._split(np.arange(len(self._keys))))
 
-    def read(self, samples: HostArray) -> Iterator[Any]:
-        """Yield these samples in batches."""
-        return self._load(self._cut(samples))
+    def draw(self, steps: Iterable[HostArray]) -> Iterator[list[tuple[HostArray, Any]]]:
+        """Yield for each step's samples their batches, each after its sample numbers.
 
-    def draw(self, picks: Iterable[HostArray]) -> Iterator[list[tuple[HostArray, Any]]]:
-        """Yield for each pick its batches, each with the numbers of its samples."""
-        picks, ahead = tee(picks)  # the loader's workers read ahead
-        batches = self._load(part for pick in ahead for part in self._cut(pick))
-        for pick in picks:
-            yield [(part, next(batches)) for part in self._cut(pick)]
+        One pass of the loader serves all steps, so its workers start only once.
+        """
+        steps, ahead = tee(steps)  # the workers read ahead
+        batches = self._load(part for step in ahead for part in self._split(step))
+        for step in steps:
+            yield [(part, next(batches)) for part in self._split(step)]
 
-    def _cut(self, samples: HostArray) -> list[HostArray]:
+    def _split(self, samples: HostArray) -> list[HostArray]:
         return [samples[i : i + self._size] for i in range(0, len(samples), self._size)]
 
     def _load(self, parts: Iterable[HostArray]) -> Iterator[Any]:
         batches = (self._keys[part].tolist() for part in parts)
-        return iter(changed_loader(self._loader, batch_sampler=batches))
+        return iter(_with_settings(self._loader, batch_sampler=batches))
 
 
-class _Spooled(Dataset[Any]):
+class _StoredStream(Dataset[Any]):
     """A stream's samples, in a temporary file that only this process writes."""
 
     def __init__(self, stream: Iterable[Any]) -> None:
@@ -202,7 +199,7 @@ class _Spooled(Dataset[Any]):
         finalize(self, self._file.close)
         for sample in stream:
             self._starts.append(self._file.tell())
-            # A view would take the whole of its tensor with it.
+            # Pickling a view would store the whole of its tensor.
             pickle.dump(map_tensors(torch.clone, sample), self._file)
 
     def __len__(self) -> int:

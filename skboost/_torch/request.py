@@ -1,8 +1,13 @@
-"""Part of ``boost_model``: request."""
+"""Setting up one call of ``boost_model``, which is this module's only caller.
+
+``Request`` checks the arguments, makes the copy of the model ready for a patch, and
+runs the original once on all the data. From then on only the copy's weights change, and
+the later steps ask the request what was promised.
+"""
 
 import copy
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from difflib import get_close_matches
 from functools import cached_property, partial
 from importlib import import_module
@@ -10,69 +15,171 @@ from typing import Any
 
 import numpy as np
 from sklearn.base import clone, is_classifier
-from sklearn.metrics import get_scorer
 from torch import nn
 from torch.utils.data import IterableDataset
 
-from skboost._llboost.core.constraints import (
-    FIXED_MARGIN,
-    KEPT_MARGIN,
-    Constraint,
-    FixLabels,
-    FixValues,
-    KeepLabels,
-    MaxDrift,
-)
+from skboost._llboost.core import constraints
 from skboost._llboost.core.links import DecisionLink, Identity, Link, Sigmoid, Softmax
+from skboost._llboost.core.refusals import refuse
 from skboost._llboost.estimators import LLBoostClassifier, LLBoostRegressor
 from skboost._llboost.linear.feature_subspace import FeatureSubspace
-from skboost._llboost.models.torch_layer import (
-    LastLayer,
-    are_close,
-    drop_shared_forwards,
-)
-from skboost._llboost.roles import Classification, Regression, unseen_rows
+from skboost._llboost.models.torch_layer import are_close
+from skboost._llboost.roles import unseen_rows
 from skboost._llboost.validation import check_must_fix
-from skboost._torch.batches import Batch, Kind, read_targets
-from skboost._torch.loaders import Samples, as_loader
-from skboost._torch.reading import LayerRows, Reader, last_rows
+from skboost._torch.loaders import IndexedSamples, as_loader
+from skboost._torch.reading import LayerReader, LayerRows
 from skboost._utils.backend import HostArray, cpu_backend
 from skboost._utils.rates import most_changes
 from skboost.exceptions import ConflictError
 
 
-@dataclass(frozen=True)
-class Stored:
-    """Data, the original's features of it or their summary, and each row's sample.
-
-    Of a holdout, only the ``counted`` rows are neither protected nor new.
-    """
-
-    data: Iterable[Any]
-    features: Any
-    owners: HostArray
-    counted: Any = None
-
-
-@dataclass(frozen=True)
 class Request:
-    """What was asked for.
+    """What was asked for, and what the original model makes of the data.
 
-    ``copy`` reads the model that takes the patch, which is all that changes.
-    ``booster`` is unfitted. ``new`` has the rows of ``new_data``, with the targets
-    ``y``, and ``fixed`` marks its samples that have to come out right.
+    Parameters
+    ----------
+    original : LayerReader
+        Reads the user's model.
+    model_copy : torch.nn.Module
+        A deep copy of that model, which takes the patch.
+    data : tuple
+        The protected data, the new data, and the holdout or None.
+    booster, must_fix, unfreeze
+        As ``boost_model`` takes them.
+
+    Attributes
+    ----------
+    original, copy : LayerReader
+        They read the two models.
+    unfrozen : tuple of str
+        The names of the modules to train.
+    trains : bool
+        Whether there is training: for those, or for a last layer that is not plain.
+    booster : estimator
+        The user's settings, unfitted.
+    new, protected, holdout : LayerRows
+        The original's rows. ``holdout`` may be None.
+    kind, y : Kind, and ndarray of shape (n_new_rows, ...)
+        The new rows' targets.
+    fixed : ndarray of bool, of shape (n_new_samples,)
+        The samples that have to come out right.
+    unseen : ndarray of bool, of shape (n_holdout_rows,)
+        The rows that count, for their samples are neither protected nor new.
     """
 
-    original: Reader
-    copy: Reader
-    booster: Any
-    kind: Kind
-    new_data: Iterable[Any]
-    new: LayerRows
-    y: HostArray
-    fixed: HostArray
-    protected: Stored
-    holdout: Stored | None
+    def __init__(
+        self,
+        original: LayerReader,
+        model_copy: nn.Module,
+        data: tuple[Any, Any, Any],
+        booster: Any,
+        must_fix: Any,
+        unfreeze: Any,
+    ) -> None:
+        self.original, self.unfrozen = original, _check_names(original.model, unfreeze)
+        load: Any = IndexedSamples if self.unfrozen else as_loader
+        old_data, new_data, holdout = load(data[0]), load(data[1]), data[2]
+        self.new = original.gather(new_data)
+        self.copy = self._prepare_copy(model_copy)
+        self.trains = bool(self.unfrozen) or not self.copy.last.is_plain
+        if self.trains and not self.unfrozen:
+            load = IndexedSamples
+            old_data, new_data = load(old_data), load(new_data)
+        if not self.copy.last.is_plain:  # its features may be others than were read
+            self.new = original.gather(new_data)
+        self._check_is_repeatable(old_data)
+
+        if self.new.labels is None:
+            raise ValueError("val_data needs labels: last in a tuple, or as 'labels'.")
+        classify = None if booster is None else is_classifier(booster)
+        self.kind, self.y = original.targets(self.new.labels, classify)
+        default = LLBoostRegressor if self.kind == "values" else LLBoostClassifier
+        self.booster: Any = default() if booster is None else booster
+        self.preserve = getattr(self.booster, "preserve", "outputs")
+        self._check_settings()
+        fixed = check_must_fix(must_fix, self.new.n_samples)
+        self.fixed = np.zeros(self.new.n_samples, bool) if fixed is None else fixed
+
+        self.holdout: Any = None
+        if holdout is not None:
+            self.holdout = original.store(load(holdout), "holdout")
+        self.protected = self._read_protected(old_data)
+        if holdout is not None:
+            self.unseen = self._find_unseen()
+
+    def _prepare_copy(self, model: nn.Module) -> LayerReader:
+        """Return the copy's reader, once it is known whether its last layer is plain."""
+        original, reader = self.original, copy.copy(self.original)
+        for name in sorted(self.unfrozen):
+            _save_with_adapter(model, name)
+        name = _save_with_adapter(model, original.last.name)
+        layer: Any = model.get_submodule(name)
+        run = partial(next(original.batches(self.new.data, "new")).run, model)
+        reader.model = model
+        reader.last = replace(original.last, name=name, layer=layer).probed(run)
+        original.last = replace(original.last, is_affine=reader.last.is_affine)
+        return reader
+
+    def _check_is_repeatable(self, data: Any) -> None:
+        """Refuse at once if the first protected batch gives the copy other features."""
+        first, again = (next(self.copy.batches(data, "protected")) for _ in range(2))
+        if isinstance(getattr(data, "dataset", None), IterableDataset):
+            again = first  # a stream may shuffle
+        old = self.original.read(first, "protected").features
+        new = self.copy.read(again, "protected").features
+        if not are_close(new, old, self.original.last.eps):
+            raise ValueError(
+                "A copy of the model gives the protected data other outputs than the "
+                "model did, so nothing can be guaranteed. Switch off random "
+                "augmentation, and whatever is random in eval mode. If the model has a "
+                "forward that was set on the instance, move that code to a subclass."
+            )
+
+    def _check_settings(self) -> None:
+        """Refuse the settings that do not go with training, or without it."""
+        booster, max_drift = self.booster, self.booster.max_drift
+        if not self.trains:
+            if booster.validation_fraction != type(booster)().validation_fraction:
+                refuse("validation_fraction", "no training")
+            return
+        asked = {
+            "outputs": max_drift == 0 or (self.preserve == "outputs" and not max_drift),
+            "rank": booster.rank is not None,
+            "random": booster.solver == "random",
+            "gamma=0": booster.gamma == 0,
+            "new_classes='add'": getattr(booster, "new_classes", None) == "add",
+        }
+        refuse("training", *filter(asked.get, asked), cause=self.why_trained())
+
+    def why_trained(self) -> str:
+        """Begin a message with the reason that there is training."""
+        if (last := self.copy.last).is_plain:
+            return "With unfreeze,"
+        how = "tied to another use" if last.is_affine else "more than an affine map"
+        return f"The last layer is {how}, so it has to be trained. In training,"
+
+    def _read_protected(self, data: Any) -> LayerRows:
+        """Store the protected features, or just their summary if that will do.
+
+        It will for a null space and for squared drift. Labels, a classifier's
+        divergence, ``max_drift`` and a holdout's copies of them all need the rows.
+        """
+        booster = self.booster
+        keeps_outputs = self.preserve == "outputs" and booster.rank is None
+        needs_rows = self.kind != "values" and not keeps_outputs
+        if needs_rows or self.holdout is not None or booster.max_drift is not None:
+            return self.original.store(data)
+        features = (rows.features for rows in self.original.stream(data, "protected"))
+        summary = FeatureSubspace.from_batches(features, device=booster.device)
+        return LayerRows(data, summary, np.zeros(0, dtype=int), 0)
+
+    def _find_unseen(self) -> HostArray:
+        """Mark the holdout's rows whose samples are neither protected nor new."""
+        keys = map(_sample_keys, (self.holdout, self.protected, self.new))
+        samples = np.unique(self.holdout.samples)[unseen_rows(*keys)]
+        if self.booster.max_change_rate is not None:  # raise now if they are too few
+            most_changes(len(samples), self.booster.max_change_rate)
+        return np.isin(self.holdout.samples, samples)
 
     @cached_property
     def tolerance(self) -> float:
@@ -86,11 +193,6 @@ class Request:
         return max(self.original.last.eps, 1e-5) * self.original.largest
 
     @property
-    def is_half(self) -> bool:
-        """Whether the model computes in 16 bits, by its weights or by autocast."""
-        return self.original.last.eps > 1e-4
-
-    @property
     def link(self) -> Link:
         """The link of the copy's last layer, which may have gained classes."""
         if self.kind == "values":
@@ -99,174 +201,83 @@ class Request:
         return Softmax() if self.kind == "classes" and several else Sigmoid()
 
     def targets(self, y: HostArray) -> HostArray:
-        """Lay targets out as the link takes them."""
+        """Lay targets out as the link takes them, with a column for each row."""
         encoded = y.astype(int) if self.kind == "classes" else y.reshape(len(y), -1)
         return self.link.targets(encoded, self.copy.last.layer.out_features)
 
-    def margin_or(self, default: float) -> float:
-        """Return the booster's margin, or else ``default``."""
-        margin = getattr(self.booster, "margin", "auto")
-        return default if isinstance(margin, str) else float(margin)
+    def _margin_or(self, default: float) -> float:
+        return default if self.booster.margin == "auto" else float(self.booster.margin)
 
     @property
-    def promises(self) -> tuple[Constraint, ...]:
+    def promises(self) -> tuple[constraints.Constraint, ...]:
         """What protected rows are promised, short of keeping their very outputs."""
-        link, promises = self.link, list[Constraint]()
-        if isinstance(link, DecisionLink) and self.booster.preserve != "outputs":
-            margin = self.margin_or(KEPT_MARGIN) * (self.booster.solver == "convex")
-            promises.append(
-                KeepLabels(link, margin, max(self.tolerance, self.rounding))
-            )
+        link, promises = self.link, list[constraints.Constraint]()
+        if isinstance(link, DecisionLink) and self.preserve != "outputs":
+            has_margin = self.booster.solver == "convex"
+            margin = self._margin_or(constraints.KEPT_MARGIN) * has_margin
+            rounding = max(self.tolerance, self.rounding)
+            promises.append(constraints.KeepLabels(link, margin, rounding))
         if self.booster.max_drift:
-            promises.append(MaxDrift(self.booster.max_drift, self.rounding))
+            promises.append(constraints.MaxDrift(self.booster.max_drift, self.rounding))
         return tuple(promises)
 
-    def score(self, head: Any, features: HostArray, y: HostArray) -> float:
-        """Return the booster's score of a head."""
-        task = Regression if self.kind == "values" else Classification
-        scorer = get_scorer(self.booster.scoring or task.scoring)
-        return float(scorer(head, features, y))
+    def fix(self, scores: HostArray, y: HostArray, slack: float = 0.0) -> Any:
+        """Return the promise that some rows come out right, as ``y``.
 
-    def fix(
-        self, scores: HostArray, y: HostArray, slack: float
-    ) -> FixLabels | FixValues:
-        """Return the promise that rows with these scores come out right."""
-        link, targets = self.link, self.targets(y)
+        They have the ``scores`` now, of shape (n_outputs, n_rows). A label may miss its
+        margin by ``slack``.
+        """
+        link, y, backend = self.link, self.targets(y), cpu_backend(0)
         if not isinstance(link, DecisionLink):
-            return FixValues(targets - scores, targets, self.tolerance, cpu_backend(0))
-        margins = np.full(len(y), max(self.margin_or(FIXED_MARGIN) - slack, 0))
-        return FixLabels(link, scores, targets, margins, self.rounding, cpu_backend(0))
+            return constraints.FixValues(y - scores, y, self.tolerance, backend)
+        margin = max(self._margin_or(constraints.FIXED_MARGIN) - slack, 0)
+        margins = np.full(scores.shape[1], margin)
+        return constraints.FixLabels(link, scores, y, margins, self.rounding, backend)
 
-    def fit(
-        self, rows: HostArray | None = None, *, fixes: bool = True, **settings: Any
-    ) -> Any:
-        """Fit a clone of the booster to some new rows, with these settings for once."""
-        new, last = self.new, self.original.last
-        take = slice(None) if rows is None else rows
-        given = {"estimator": last.head(self.kind), "protect": self.protected.features}
-        fitted = clone(self.booster).set_params(**given | settings)
-        fitted._is_limited_later = self.booster.max_change_rate is not None
-        samples = new.samples[take]
+    def fit(self, rows: Any = slice(None), fixes: bool = True, **settings: Any) -> Any:
+        """Fit a clone of the booster to the original's last layer, on some new rows.
+
+        ``settings`` hold for this fit alone. Without a holdout among them, the change
+        rate is left to the caller, who counts it on the real copy.
+        """
+        booster, samples = self.booster, self.new.samples[rows]
+        settings["protect"] = self.protected.features
+        settings["validation_fraction"] = type(booster)().validation_fraction
+        if "holdout" not in settings:
+            settings["max_change_rate"] = None
+        head = self.original.last.head(self.kind)
+        fitted = clone(booster).set_params(estimator=head, **settings)
+        fitted._is_limited_later = booster.max_change_rate is not None
+        # The tokens of one text are held out together.
+        groups = samples if self.original.last.layout == "tokens" else None
+        must_fix = self.fixed[samples] if fixes and self.fixed.any() else None
         try:
-            fitted.fit(
-                new.features[take],
-                self.y[take],
-                # The tokens of one text are held out together.
-                groups=samples if last.layout == "tokens" else None,
-                must_fix=self.fixed[samples] if fixes and self.fixed.any() else None,
-            )
-        except ConflictError as error:  # it names rows, which may be tokens
+            X, y = self.new.features[rows], self.y[rows]
+            fitted.fit(X, y, groups=groups, must_fix=must_fix)
+        except ConflictError as error:  # it names rows, and the user knows samples
+            protected = self.protected.samples[error.protected_rows]
             error.rows = np.unique(samples[error.rows])
-            error.protected_rows = np.unique(
-                self.protected.owners[error.protected_rows]
-            )
+            error.protected_rows = np.unique(protected)
             raise
         del fitted._is_limited_later
         fitted._rounds = None  # it keeps no data
-        own = {name: getattr(self.booster, name) for name in ("protect", *settings)}
-        return fitted.set_params(**own)
+        return fitted.set_params(**{name: getattr(booster, name) for name in settings})
 
 
-def read_request(
-    reader: Reader,
-    twin: nn.Module,
-    names: tuple[str, ...],
-    data: tuple[Any, Any, Any],
-    booster: Any,
-    must_fix: Any,
-) -> Request:
-    """Run the original model on the protected, the new and any holdout ``data``.
-
-    ``twin`` is the deep copy that takes the patch, and ``names`` are to be unfrozen.
-    """
-    hold: Any = Samples if names else as_loader
-    old_data, new_data, holdout = hold(data[0]), hold(data[1]), data[2]
-    new = reader.gather(new_data, "new")
-    copy = prepare_copy(reader, twin, names, next(reader.batches(new_data, "new")))
-    if not copy.last.is_plain:  # so there is training, and maybe other features
-        hold = Samples
-        if not names:
-            old_data, new_data = hold(old_data), hold(new_data)
-        new = reader.gather(new_data, "new")
-    _check_is_repeatable(reader, copy, old_data)
-    if new.labels is None:
-        raise ValueError("val_data needs labels: last in a tuple, or as 'labels'.")
-    last, config = reader.last, getattr(reader.model, "config", None)
-    classify = None if booster is None else is_classifier(booster)
-    kind, y = read_targets(
-        new.labels, last.layer.out_features, last.link, config, classify
-    )
-    if booster is None:
-        booster = LLBoostRegressor() if kind == "values" else LLBoostClassifier()
-    if hold is Samples:
-        check_settings(booster, copy.last)
-    fixed = check_must_fix(must_fix, new.n_samples)
-    fixed = np.zeros(new.n_samples, dtype=bool) if fixed is None else fixed
-
-    unseen = None
-    if holdout is not None:
-        unseen = _stored(reader, hold(holdout), "holdout")
-    # Labels, KL and max_drift need the rows; a span or squared drift does not.
-    exact = (getattr(booster, "preserve", None), booster.rank) == ("outputs", None)
-    if unseen or booster.max_drift is not None or (kind != "values" and not exact):
-        protected = _stored(reader, old_data, "protected")
-    else:
-        protected = _summarised(reader, old_data, booster.device)
-    if unseen:
-        keys, *seen = (
-            _keys(*rows)
-            for rows in (
-                (unseen.features, unseen.owners),
-                (protected.features, protected.owners),
-                (new.features, new.samples),
-            )
-        )
-        samples = np.unique(unseen.owners)[unseen_rows(keys, *seen)]
-        unseen = replace(unseen, counted=np.isin(unseen.owners, samples))
-        if booster.max_change_rate is not None:
-            most_changes(len(samples), booster.max_change_rate)
-    rows = new_data, new, y, fixed, protected, unseen
-    return Request(reader, copy, booster, kind, *rows)
-
-
-def _check_is_repeatable(original: Reader, copy: Reader, data: Any) -> None:
-    """Refuse at once if the first protected batch gives the copy other features."""
-    first, again = (next(original.batches(data, "protected")) for _ in range(2))
-    if isinstance(getattr(data, "dataset", None), IterableDataset):  # it may shuffle
-        again = first
-    old, new = original.read(first, "protected"), copy.read(again, "protected")
-    if not are_close(new.features, old.features, original.last.eps):
-        raise ValueError(
-            "A copy of the model gives the protected data other outputs than the model "
-            "did, so nothing can be guaranteed. Switch off random augmentation, and "
-            "whatever is random in eval mode. If the model has a forward that was set "
-            "on the instance, move that code to a subclass."
-        )
-
-
-def _stored(reader: Reader, data: Iterable[Any], purpose: str) -> Stored:
-    return Stored(data, *reader.store(data, purpose))
-
-
-def _summarised(reader: Reader, data: Iterable[Any], device: str) -> Stored:
-    batches = reader.batches(data, "protected")
-    features = (reader.read(batch, "protected").features for batch in batches)
-    summary = FeatureSubspace.from_batches(features, device=device)
-    return Stored(data, summary, np.zeros(0, dtype=int))
-
-
-def _keys(features: HostArray, owners: HostArray) -> HostArray:
+def _sample_keys(rows: LayerRows) -> HostArray:
     """Return some features of each sample, too coarse to depend on its batch."""
-    some = features[:, :: max(1, features.shape[1] // 64)][last_rows(owners)]
-    return np.round(1024 * np.arcsinh(some))
+    stride = max(1, rows.features.shape[1] // 64)
+    return np.round(1024 * np.arcsinh(rows.features[:, ::stride][rows.last_rows()]))
 
 
-def check_names(model: nn.Module, unfreeze: Any) -> tuple[str, ...]:
-    """Return the names, each of which is that of a module with weights."""
+def _check_names(model: nn.Module, unfreeze: Any) -> tuple[str, ...]:
+    """Return the names in ``unfreeze``, each of which has to be a module with weights."""
+    if unfreeze is None:
+        return ()
     several = isinstance(unfreeze, Iterable) and not isinstance(unfreeze, str)
     names = list(unfreeze) if several else [unfreeze]
     modules = dict(model.named_modules(remove_duplicate=False))
-    known = [name for name, module in modules.items() if _weights(module)]
+    known = [name for name, module in modules.items() if _float_weights(module)]
     for name in names:
         if not isinstance(name, str):
             raise ValueError(
@@ -284,69 +295,21 @@ def check_names(model: nn.Module, unfreeze: Any) -> tuple[str, ...]:
     return tuple(dict.fromkeys(names))
 
 
-def why_trained(last: LastLayer) -> str:
-    """Begin a message with the reason that there is training, and not just a solver."""
-    if last.is_plain:
-        return "With unfreeze,"
-    cause = "is tied to another use" if last.is_affine else "is more than an affine map"
-    return f"The last layer {cause}, so it has to be trained. In training,"
+def trainable_weights(model: nn.Module, name: str) -> list[nn.Parameter]:
+    """Return a module's weights, or only those of its PEFT adapters if it has any."""
+    weights = _float_weights(model.get_submodule(name))
+    in_adapters = _adapter_weights(model)
+    return [weight for weight in weights if weight in in_adapters] or weights
 
 
-def check_settings(booster: Any, last: LastLayer) -> None:
-    """Refuse what only a plain last layer on unchanged features can promise."""
-    keeps_labels = is_classifier(booster) and booster.preserve != "outputs"
-    if booster.max_drift == 0 or not (keeps_labels or booster.max_drift):
-        labels = 'keep labels with preserve="labels", or ' * is_classifier(booster)
-        raise ValueError(
-            f"{why_trained(last)} protected outputs cannot stay as they are. You can "
-            f"{labels}give booster={type(booster).__name__}(max_drift=...) above 0."
-        )
-    if booster.rank is not None or booster.gamma == 0 or booster.solver != "convex":
-        raise ValueError(
-            f"{why_trained(last)} rank, solver and gamma=0 have no meaning: they "
-            "describe a step of a plain last layer alone. Leave them out."
-        )
-    if getattr(booster, "new_classes", "error") != "error":
-        raise ValueError(
-            f"{why_trained(last)} no class can be added. Add them first, with a patch "
-            "of a plain last layer."
-        )
-
-
-def named_weights(model: nn.Module, names: Iterable[str]) -> list[nn.Parameter]:
-    """Return those modules' weights; in a PEFT model, those that its adapters save."""
-    saved, modules = adapter_weights(model), map(model.get_submodule, names)
-    owned = map(_weights, modules)
-    return [w for own in owned for w in [w for w in own if w in saved] or own]
-
-
-def adapter_weights(model: nn.Module) -> set[nn.Parameter]:
-    """Return the weights of PEFT adapters, which have an adapter's name in theirs."""
-    adapters = {a for m in model.modules() for a in getattr(m, "peft_config", ())}
-    return {w for key, w in model.named_parameters() if adapters & set(key.split("."))}
-
-
-def _weights(module: nn.Module) -> list[nn.Parameter]:
+def _float_weights(module: nn.Module) -> list[nn.Parameter]:
     return [weight for weight in module.parameters() if weight.is_floating_point()]
 
 
-def prepare_copy(
-    original: Reader, twin: nn.Module, names: Iterable[str], batch: Batch
-) -> Reader:
-    """Make a deep copy ready for a patch of these modules and of its last layer.
-
-    Return its reader. Both readers then know whether that layer is plain.
-    """
-    drop_shared_forwards(twin, original.model)
-    for name in sorted(names):
-        _save_with_adapter(twin, name)
-    name = _save_with_adapter(twin, original.last.name)
-    layer: Any = twin.get_submodule(name)
-    last = replace(original.last, name=name, layer=layer)
-    reader = copy.copy(original)
-    reader.model, reader.last = twin, last.probed(partial(batch.run, twin))
-    original.last = replace(original.last, is_affine=reader.last.is_affine)
-    return reader
+def _adapter_weights(model: nn.Module) -> set[nn.Parameter]:
+    """Return the weights of PEFT adapters, which have an adapter's name in theirs."""
+    adapters = {a for m in model.modules() for a in getattr(m, "peft_config", ())}
+    return {w for key, w in model.named_parameters() if adapters & set(key.split("."))}
 
 
 def _save_with_adapter(model: nn.Module, name: str) -> str:
@@ -357,7 +320,7 @@ def _save_with_adapter(model: nn.Module, name: str) -> str:
     """
     module = model.get_submodule(name)
     owner: Any = next((m for m in model.modules() if hasattr(m, "peft_config")), None)
-    if owner is None or adapter_weights(model) & set(module.parameters()):
+    if owner is None or _adapter_weights(model) & set(module.parameters()):
         return name
     base = getattr(owner, "get_base_model", lambda: owner)()
     keys = {each: key for key, each in base.named_modules()}

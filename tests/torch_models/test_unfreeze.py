@@ -115,8 +115,9 @@ def test_one_seed_fixes_the_result_for_every_form_of_data(monkeypatch):
 
 
 def test_a_regressor_keeps_max_drift_and_its_fixes(monkeypatch):
-    insisted, insist = [], training.Lessons.insist
-    monkeypatch.setattr(training.Lessons, "insist", lambda *a: insisted.append(insist(*a)))
+    loss, rounds = training.DistillationLoss, []
+    penalise = loss.raise_penalties
+    monkeypatch.setattr(loss, "raise_penalties", lambda *a: rounds.append(penalise(*a)))
     model, y = network(1, width=8), NEW[:, 3:4]
     settings, mask = LLBoostRegressor(max_drift=0.02), np.arange(150) == 7
     patched, booster = boost_model(
@@ -127,7 +128,7 @@ def test_a_regressor_keeps_max_drift_and_its_fixes(monkeypatch):
         must_fix=mask,
         unfreeze="0",
     )
-    assert insisted  # the last layer alone could not mend what was first learned
+    assert rounds  # the last layer alone could not repair what was first learned
     assert booster.unfrozen_ == ("0",)
     assert (patched(OLD[:200]) - model(OLD[:200])).abs().max() <= 0.02
     assert patched(NEW[7:8]).item() == pytest.approx(y[7].item(), abs=1e-3)

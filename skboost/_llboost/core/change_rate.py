@@ -31,6 +31,26 @@ N_POINTS = 2**16
 N_TRACED = 25
 
 
+def changed_rows(
+    old: HostArray, new: HostArray, are_labels: bool, max_drift: float | None
+) -> HostArray:
+    """Mark the rows that count as changed, from predictions of shape (n_rows, n).
+
+    A value has to move by more than ``max_drift``, or without one more than rounding.
+    """
+    if are_labels:
+        return (old != new).any(axis=1)
+    if not max_drift:
+        return moved_rows(old, new)
+    return ~(np.abs(new.astype(np.float64) - old).max(axis=1) <= max_drift)
+
+
+def rate_attributes(n_changed: int, n_rows: int, limit: float | None) -> dict[str, Any]:
+    """Return the change rate and its bound. A patch picked for a ``limit`` has that."""
+    bound = limit or rate_bound(n_changed, n_rows)
+    return {"change_rate_": n_changed / n_rows, "change_rate_bound_": bound}
+
+
 class Holdout:
     """Unlabelled rows that play no part in learning. Those marked ``unseen`` count."""
 
@@ -45,9 +65,7 @@ class Holdout:
     def count(self, model: Any) -> int:
         """Count the rows that a patched model changes, by its own ``predict``."""
         old, new = self._predictions, self._predict(model)
-        if self.job.head.classes is not None:
-            return int((old != new).any(axis=1).sum())
-        return int(self._moved(old, new).sum())
+        return int(self._changed(old, new).sum())
 
     def scores(self, step: Step | None) -> HostArray:
         """Return the rows' scores after a step."""
@@ -56,19 +74,16 @@ class Holdout:
 
     def changed(self, scores: HostArray) -> HostArray:
         """Mark the rows that change if they get these scores."""
-        if isinstance(self.job.link, DecisionLink):
-            return (self._answers(scores) != self._old_answers).any(axis=1)
-        return self._moved(self._old_answers, self._answers(scores))
+        return self._changed(self._old_answers, self._answers(scores))
 
     def _predict(self, model: Any) -> HostArray:
         blocks = (ask(model, "predict", X) for X in in_blocks(self._X))
         columns = np.concatenate([each.reshape(len(each), -1) for each in blocks])
         return columns[self._unseen]
 
-    def _moved(self, old: HostArray, new: HostArray) -> HostArray:
-        if (limit := self.job.settings.max_drift) is None:
-            return moved_rows(old, new)
-        return ~(np.abs(new.astype(np.float64) - old).max(axis=1) <= limit)
+    def _changed(self, old: HostArray, new: HostArray) -> HostArray:
+        are_labels = self.job.head.classes is not None
+        return changed_rows(old, new, are_labels, self.job.settings.max_drift)
 
     def _answers(self, scores: HostArray) -> HostArray:
         if isinstance(link := self.job.link, DecisionLink):
@@ -111,12 +126,8 @@ def hold_back(
             f"rows of holdout, and max_change_rate={limit:g} allows {most:,}. Withdraw "
             "some, or raise the limit."
         )
-    return patch, {
-        "change_rate_": n_changed / holdout.n_rows,
-        # A patch that was picked for its count has only the limit as its bound.
-        "change_rate_bound_": limit or rate_bound(n_changed, holdout.n_rows),
-        "change_path_": _trace(job, path, scores, holdout),
-    }
+    rates = rate_attributes(n_changed, holdout.n_rows, limit)
+    return patch, rates | {"change_path_": _trace(job, path, scores, holdout)}
 
 
 def _passing(

@@ -10,6 +10,14 @@ _NEEDS_ROWS = (
     "{} the protected rows, and a FeatureSubspace does not hold them. Set protect to "
     "the rows."
 )
+_NOT_TRAINED = (
+    "rank, solver and gamma=0 have no meaning: they describe a step of a plain last "
+    "layer alone. Leave them out."
+)
+_NOT_A_LAYER = (
+    "A kernel's correction does not fit in a layer, nor do added trees. Use unfreeze, "
+    "or fit the booster itself on the rows of extract_features."
+)
 _NOT_RANDOM = (
     "must_fix",
     "max_drift",
@@ -58,11 +66,25 @@ REFUSED: dict[tuple[str, ...], str] = {
     "solver='random', or leave it out.",
     ("validation_fraction", "no split"): "validation_fraction sets rows of X aside, "
     "which protect and X_val make needless. Leave it out.",
+    # The rest is for boost_model. Those of training follow a ``cause``.
+    **{("boost_model", way): _NOT_A_LAYER for way in ("kernel", "trees")},
+    ("boost_model", "rules"): "rules and ignore_columns are for added trees, which do "
+    "not fit in a layer. Leave them out.",
+    ("boost_model", "holdout"): "Give the samples to count changes on, which "
+    "max_change_rate needs, to boost_model(holdout=...) and not to the booster.",
+    ("validation_fraction", "no training"): "In boost_model, validation_fraction holds "
+    "new samples out of training, and there is none. Give unfreeze, or leave it out.",
+    ("training", "outputs"): "protected outputs cannot stay as they are. A classifier "
+    'can keep labels with preserve="labels". Or give a limit above 0, as in '
+    "booster=LLBoostRegressor(max_drift=0.1).",
+    **{("training", option): _NOT_TRAINED for option in ("rank", "random", "gamma=0")},
+    ("training", "new_classes='add'"): "no class can be added. Add them first, with a "
+    "patch of a plain last layer.",
 }
 
 
-def refuse(*asked: str) -> None:
-    """Raise for the first of these that do not go together."""
+def refuse(*asked: str, cause: str = "") -> None:
+    """Raise for the first of these that do not go together, after any ``cause``."""
     for options, message in REFUSED.items():
         if set(options) <= set(asked):
-            raise ValueError(message)
+            raise ValueError(f"{cause} {message}".lstrip())

@@ -61,8 +61,16 @@ class LastLayer:
         """Whether a linear solver's weights can simply be written into the layer."""
         return self.is_affine and not self.is_shared
 
+    @property
+    def is_half(self) -> bool:
+        """Whether the model computes in 16 bits, by its weights or by autocast."""
+        return self.eps > 1e-4
+
     def record(self, run: Callable[[], Any]) -> tuple[HostArray, HostArray]:
-        """Return the layer's inputs and scores, over all its calls within ``run``."""
+        """Return the layer's inputs and scores, over all its calls within ``run``.
+
+        Their shapes are (n_rows, n_features) and (n_rows, n_outputs).
+        """
         inputs, scores = (
             to_host(torch.cat([call.reshape(-1, call.shape[-1]) for call in calls]))
             for calls in zip(*self._calls(run)[0], strict=True)
@@ -72,10 +80,12 @@ class LastLayer:
     def tensors(self, run: Callable[[], Any]) -> tuple[Tensor, Tensor]:
         """Return a batch's features and scores, on the device and with any graph.
 
-        Every batch is checked, for what follows the layer may act on a few rows only.
+        Their shapes are (n_samples, n_features) and (n_samples, n_outputs), with the
+        axes of the tokens in between if the layout is "tokens". Every batch is checked,
+        for what follows the layer may act on a few rows only.
         """
         calls, output = self._calls(run)
-        if (rows := self._behind(scores_in(output), *calls[-1])) is None:
+        if (rows := self._rows_of_output(scores_in(output), *calls[-1])) is None:
             raise ValueError(
                 f"For some samples the model's output is not that of the layer "
                 f"{self.name!r}. Remove what follows it, such as a clamp or a mask."
@@ -89,7 +99,7 @@ class LastLayer:
         be plain, and any ``forward`` may read a plain layer's weights.
         """
         weights, random = list(self.layer.parameters()), torch.Generator("cpu")
-        start, inputs = saved(weights), []
+        start, inputs = snapshot(weights), []
         affine = isinstance(self.layer.weight, nn.Parameter)
         for size in (1, 0):  # the second round puts the weights back
             for weight, old in zip(weights, start, strict=True):
@@ -108,17 +118,19 @@ class LastLayer:
         return replace(self, is_shared=shared, is_affine=affine)
 
     def weights(self) -> HostArray:
-        """Return the head's weights in float64, with any bias as their last column."""
+        """Return the weights in float64: (n_outputs, n_features + has_bias)."""
         columns = [to_host(w) for w in self._parameters() if w is not None]
         return np.column_stack(columns).astype(float)
+
+    def split(self, weights: HostArray) -> tuple[HostArray, HostArray]:
+        """Return the matrix and the bias of such weights. Without a bias, ignore it."""
+        return weights[:, : self.layer.in_features], weights[:, -1]
 
     def scores(self, features: HostArray) -> HostArray:
         """Return these rows' scores, rounded as the layer does: (n_outputs, n_rows)."""
         weight, bias = self._parameters()
-        weight, bias = (
-            weight.to(self.dtype),
-            bias if bias is None else bias.to(self.dtype),
-        )
+        weight = weight.to(self.dtype)
+        bias = None if bias is None else bias.to(self.dtype)
         blocks = block_slices(max(1, len(features)), max(weight.shape))
         rows = (torch.tensor(features[block]).to(weight) for block in blocks)
         with torch.autocast("cuda" if weight.is_cuda else "cpu", enabled=False):
@@ -162,7 +174,7 @@ class LastLayer:
             )
         return calls[self.name], output
 
-    def _behind(
+    def _rows_of_output(
         self, output: Tensor, inputs: Tensor, scores: Tensor
     ) -> tuple[Tensor, Tensor] | None:
         """Return the inputs and scores that make the model's output, if any do."""
@@ -192,7 +204,7 @@ def find_last_layer(
     model: nn.Module, run: Callable[[], Any], name: str | None = None
 ) -> LastLayer:
     """Return the last ``nn.Linear`` that ``run`` calls, or the one named, verified."""
-    check_is_plain(model)
+    check_is_readable(model)
     layers = {n: m for n, m in model.named_modules() if isinstance(m, nn.Linear)}
     if name is not None and name not in layers:
         raise ValueError(
@@ -229,11 +241,10 @@ def find_last_layer(
     if inputs.numel() != len(output) * layer.in_features:
         layout = "tokens" if output.numel() == scores.numel() else "one token"
     eps = max(torch.finfo(each[-1][1].dtype).eps for each in calls.values())
+    runs_twice = len(calls[name]) > 1
     for link in _LINKS:
-        last = LastLayer(
-            name, layer, link, layout, scores.dtype, eps, len(calls[name]) > 1
-        )
-        if last._behind(output, inputs, scores) is not None:
+        last = LastLayer(name, layer, link, layout, scores.dtype, eps, runs_twice)
+        if last._rows_of_output(output, inputs, scores) is not None:
             return last
     raise refuse(
         "the model's output is not this layer's, nor its softmax or sigmoid. Name the "
@@ -241,7 +252,7 @@ def find_last_layer(
     )
 
 
-def check_is_plain(model: nn.Module) -> None:
+def check_is_readable(model: nn.Module) -> None:
     """Refuse a model whose layers cannot be read or copied."""
     if isinstance(model, torch.jit.ScriptModule):
         raise ValueError(
@@ -256,9 +267,13 @@ def check_is_plain(model: nn.Module) -> None:
 
 
 def _picked_tokens(scores: Tensor, output: Tensor) -> tuple[Tensor, Tensor]:
-    """Index the token of each sample whose scores the model returned."""
-    misses = (scores - output.reshape(len(scores), 1, -1).to(scores)).abs().amax(dim=2)
-    return torch.arange(len(scores), device=scores.device), misses.argmin(dim=1)
+    """Index the token of each sample whose scores the model returned.
+
+    The shapes are (n_samples, n_tokens, n_outputs) and (n_samples, n_outputs).
+    """
+    errors = scores - output.reshape(len(scores), 1, -1).to(scores)
+    distances = errors.abs().amax(dim=2)
+    return torch.arange(len(scores), device=scores.device), distances.argmin(dim=1)
 
 
 def scores_in(output: Any) -> Tensor:
@@ -297,14 +312,14 @@ def _recording(
         yield calls
 
 
-def copy_with(thing: Any, model: nn.Module) -> Any:
-    """Return a deep copy of ``thing``, which holds ``model``.
+def copy_with(owner: Any, model: nn.Module) -> Any:
+    """Return a deep copy of ``owner``, which is ``model`` or holds it.
 
     torch refuses to copy a tensor that is part of a graph, such as the last loss.
     """
     tensors = (t for module in model.modules() for t in _tensors(vars(module)))
     memo = {id(t): t.detach().clone() for t in tensors if not t.is_leaf}
-    return copy.deepcopy(thing, memo)
+    return copy.deepcopy(owner, memo)
 
 
 def _tensors(value: Any) -> Iterator[Tensor]:
@@ -315,12 +330,12 @@ def _tensors(value: Any) -> Iterator[Tensor]:
             yield from _tensors(item)
 
 
-def drop_shared_forwards(twin: nn.Module, model: nn.Module) -> None:
+def drop_shared_forwards(copied: nn.Module, model: nn.Module) -> None:
     """Remove each ``forward`` set on an instance that the copy shares with the model.
 
     Such a function calls the original's layers.
     """
-    for own, other in zip(twin.modules(), model.modules(), strict=True):
+    for own, other in zip(copied.modules(), model.modules(), strict=True):
         if vars(own).get("forward", own) is vars(other).get("forward"):
             del own.forward
 
@@ -343,7 +358,7 @@ def evaluating(*models: nn.Module) -> Iterator[None]:
                 module.training = mode
 
 
-def saved(weights: Sequence[Tensor]) -> list[Tensor]:
+def snapshot(weights: Sequence[Tensor]) -> list[Tensor]:
     """Return copies of the weights, for ``assign`` to put back."""
     return [weight.detach().clone() for weight in weights]
 
