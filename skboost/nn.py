@@ -10,6 +10,14 @@ from typing import Any, TypeVar
 from sklearn.base import clone, is_classifier
 from sklearn.utils import check_random_state
 
+try:
+    import torch
+except ImportError as error:
+    raise ImportError(
+        "skboost.nn needs torch. Install the 'torch' extra: pip install \".[torch]\" "
+        "in a clone of skboost."
+    ) from error
+
 from skboost._llboost.core.refusals import refuse
 from skboost._llboost.estimators import LLBoostClassifier, LLBoostRegressor
 from skboost._llboost.linear.adapters import check_is_plain_net, copy_net
@@ -29,14 +37,6 @@ __all__ = ["boost_model", "extract_features"]
 
 Model = TypeVar("Model")
 Booster = LLBoostClassifier | LLBoostRegressor
-
-try:
-    import torch
-except ImportError as error:
-    raise ImportError(
-        "skboost.nn needs torch. Install the 'torch' extra: pip install \".[torch]\" "
-        "in a clone of skboost."
-    ) from error
 
 
 def extract_features(
@@ -118,9 +118,10 @@ def boost_model(
     booster : LLBoostClassifier or LLBoostRegressor, default=None
         Carries settings such as ``max_drift``, ``max_change_rate`` and ``margin``. It
         has no ``estimator``, ``protect``, ``holdout``, ``kernel``, ``trees``,
-        ``rules`` or ``ignore_columns``. None follows the config's ``problem_type``, or
-        else is a classifier for class indices and for rows of 0 and 1, and otherwise a
-        regressor. Its ``validation_fraction`` is for training, and is refused without.
+        ``rules``, ``ignore_columns`` or ``teacher``. None follows the config's
+        ``problem_type``, or else is a classifier for class indices and for rows of 0
+        and 1, and otherwise a regressor. Its ``validation_fraction`` is refused unless
+        there is training on samples that are not fixes.
     layer : str, default=None
         As for :func:`extract_features`.
     must_fix : bool or array-like of bool, default=None
@@ -131,10 +132,10 @@ def boost_model(
         any adapters that they have. The last layer is then repaired until protected
         samples keep their labels, or for a regressor ``max_drift``. Outputs cannot be
         kept, and a numeric ``gamma`` bounds only the last layer's step. The booster's
-        ``validation_fraction`` of the new samples is held out, and tells when to stop.
-        If this patch scores no better on them than the last layer's, or cannot be
-        repaired, that one is returned with a warning. The booster's ``random_state``
-        seeds the training, and None is a fixed seed.
+        ``validation_fraction`` of the new samples, 1,000 at most, is held out, and
+        tells when to stop. If this patch scores no better on them than the last
+        layer's, or cannot be repaired, that one is returned with a warning. The
+        booster's ``random_state`` seeds the training, and None is a fixed seed.
     holdout : DataLoader, Dataset or tuple (X, y), default=None
         Samples like those that the model serves, which neither trained it nor are
         protected. They need no labels. The copy is run on them for ``change_rate_``
@@ -241,12 +242,12 @@ def _check_booster(booster: Any, holdout: Any) -> None:
             "booster must be an LLBoostClassifier or LLBoostRegressor without "
             "estimator or protect: those come from model and train_data."
         )
-    lacks_holdout = holdout is None and booster.max_change_rate
-    asked = {
-        "holdout": booster.holdout is not None or lacks_holdout,
-        "kernel": booster.kernel is not None,
-        "trees": booster.trees not in ("auto", False),
-        "rules": booster.rules is not None or booster.ignore_columns is not None,
-    }
-    refuse("boost_model", *filter(asked.get, asked))
-    check_parameters(booster.get_params(deep=False))
+    parameters = booster.get_params(deep=False)
+    asked = [name for name, value in parameters.items() if value is not None]
+    if booster.trees in ("auto", False):
+        asked.remove("trees")
+    if holdout is None and booster.max_change_rate:
+        asked.append("holdout")
+    for name in asked:
+        refuse("boost_model", name)
+    check_parameters(parameters)

@@ -22,7 +22,7 @@ from benchmarks._common.report import (
 )
 from benchmarks._common.tails import SHIFTS, fit_head, pixels, resnet, shifted_images
 from skboost import LLBoostClassifier
-from skboost._torch import deep, inputs, lessons, training
+from skboost._torch import reading, training
 from skboost.nn import boost_model
 
 N_PROTECTED, N_NEW, SEEDS = 3000, 600, range(3)
@@ -124,18 +124,18 @@ def cost():
 
         return call
 
-    def mended(*arguments, mend=deep._mended):
+    def enforced(*arguments, enforce=training._enforce_promises):
         spent["tuning"] = spent["steps"]  # any later steps serve the guarantee
-        return mend(*arguments)
+        return enforce(*arguments)
 
     with ExitStack() as stack:
-        stack.enter_context(patch.object(deep, "_mended", mended))
+        stack.enter_context(patch.object(training, "_enforce_promises", enforced))
         # Without the guarantee, the same fine-tuning still needs the old outputs, its
         # steps, and the held-out loss that stops them.
         for owner, name in (
-            (inputs, "_stored"),
-            (training.Trainer, "_step"),
-            (lessons.Lessons, "loss_of"),
+            (reading.LayerReader, "store"),
+            (training.AdamTrainer, "_step"),
+            (training.DistillationLoss, "mean_on"),
         ):
             stack.enter_context(
                 patch.object(owner, name, clocked("steps", getattr(owner, name)))

@@ -220,8 +220,9 @@ class TokenSelector:
         if repeats_input:
             raise ValueError(
                 "The labels are the input tokens, and the model has no loss that shows "
-                "whether to shift them, so a patch would learn to repeat its input. For "
-                f"a causal model, give each token the next one's label ({NO_LABEL} last)."
+                "whether to shift them, so a patch would learn to repeat its input. "
+                "For a causal model, give each token the next one's label "
+                f"({NO_LABEL} last)."
             )
         return False
 

@@ -216,7 +216,7 @@ def _copy_last_layer(request: Request, fitted: Any, new: LayerRows) -> None:
     fitted.coef_, fitted.intercept_ = weights[:, :width], weights[:, width:].sum(axis=1)
     fitted.gamma_ = float(np.linalg.norm(fitted.perturbation_))
     fitted.change_path_ = None  # that of its own fit does not lead here
-    # Rows to fix were picked for being wrong, so they count only if there are no others.
+    # Rows to fix were picked for being wrong, so they count only if no others do.
     fixed = request.fixed[new.samples]
     rows = fixed if fixed.all() else ~fixed
     scorer, y = get_scorer(fitted.scoring or fitted._task.scoring), request.y[rows]

@@ -96,9 +96,9 @@ class Request:
         default = LLBoostRegressor if self.kind == "values" else LLBoostClassifier
         self.booster: Any = default() if booster is None else booster
         self.preserve = getattr(self.booster, "preserve", "outputs")
-        self._check_settings()
         fixed = check_must_fix(must_fix, self.new.n_samples)
         self.fixed = np.zeros(self.new.n_samples, bool) if fixed is None else fixed
+        self._check_settings()
 
         self.holdout: Any = None
         if holdout is not None:
@@ -108,7 +108,7 @@ class Request:
             self.unseen = self._find_unseen()
 
     def _prepare_copy(self, model: nn.Module) -> LayerReader:
-        """Return the copy's reader, once it is known whether its last layer is plain."""
+        """Return the copy's reader, which knows whether its last layer is plain."""
         original, reader = self.original, copy.copy(self.original)
         for name in sorted(self.unfrozen):
             _save_with_adapter(model, name)
@@ -138,9 +138,13 @@ class Request:
     def _check_settings(self) -> None:
         """Refuse the settings that do not go with training, or without it."""
         booster, max_drift = self.booster, self.booster.max_drift
+        holds_out = self.trains and not self.fixed.all()
+        default = type(booster)().validation_fraction
+        if booster.validation_fraction != default and not holds_out:
+            refuse(
+                "validation_fraction", "only fixes" if self.trains else "no training"
+            )
         if not self.trains:
-            if booster.validation_fraction != type(booster)().validation_fraction:
-                refuse("validation_fraction", "no training")
             return
         asked = {
             "outputs": max_drift == 0 or (self.preserve == "outputs" and not max_drift),
@@ -271,7 +275,7 @@ def _sample_keys(rows: LayerRows) -> HostArray:
 
 
 def _check_names(model: nn.Module, unfreeze: Any) -> tuple[str, ...]:
-    """Return the names in ``unfreeze``, each of which has to be a module with weights."""
+    """Return the names in ``unfreeze``, which have to be modules with weights."""
     if unfreeze is None:
         return ()
     several = isinstance(unfreeze, Iterable) and not isinstance(unfreeze, str)

@@ -344,7 +344,8 @@ class LastLayerRival:
             name = self.request.booster.scoring or "negative squared error"
             raise TrainingFailed(
                 f"on {self.rows.n_samples:,} held-out new samples the deeper patch "
-                f"scores {score:.3g}{when}, against {self.score:.3g} without it ({name})"
+                f"scores {score:.3g}{when}, against {self.score:.3g} without it "
+                f"({name})"
             )
 
     def _score(self, head: Any, features: HostArray) -> float:
@@ -362,7 +363,7 @@ class LastLayerRival:
 
 
 def quiet_fit(request: Request, **settings: Any) -> Any:
-    """Fit the booster without warnings, which would be about a patch that nobody gets."""
+    """Fit the booster without warnings, for nobody gets this patch."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         return request.fit(**settings)

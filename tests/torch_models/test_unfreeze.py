@@ -1,8 +1,11 @@
 """A patch below the last layer learns more, and keeps the original's promises."""
 
 import copy
+import importlib
 import pickle
 import random
+import re
+import sys
 
 import numpy as np
 import peft
@@ -351,6 +354,24 @@ def test_a_peft_model_saves_all_that_was_trained(adapted, unfreeze, tmp_path):
 
 
 LIMITED = LLBoostClassifier(max_change_rate=0.01)
+HALVES = LLBoostClassifier(validation_fraction=0.5)
+
+
+def test_validation_fraction_is_the_share_held_out_of_training(monkeypatch):
+    monkeypatch.setattr(training, "LEAST_GAIN", np.inf)  # so the warning counts them
+    with pytest.warns(UserWarning, match="on 75 held-out new samples"):
+        _, booster = boost_model(network(), *DATA, booster=HALVES, unfreeze="0")
+    assert booster.validation_fraction == 0.5
+
+
+def test_a_missing_torch_is_named(monkeypatch):
+    for name in [
+        name for name in sys.modules if re.match("skboost.*(nn$|torch)", name)
+    ]:
+        monkeypatch.delitem(sys.modules, name)
+    monkeypatch.setitem(sys.modules, "torch", None)
+    with pytest.raises(ImportError, match="'torch' extra"):
+        importlib.import_module("skboost.nn")
 
 
 @pytest.mark.parametrize(
@@ -367,6 +388,10 @@ LIMITED = LLBoostClassifier(max_change_rate=0.01)
             r"\(max_drift=",
         ),
         ({"booster": LLBoostClassifier(trees=True)}, "nor do added trees"),
+        ({"booster": LLBoostClassifier(rules=[])}, "no rules"),
+        ({"booster": LLBoostClassifier(ignore_columns=[0])}, "no ignore_columns"),
+        ({"booster": HALVES, "unfreeze": None}, "validation_fraction.*Give unfreeze"),
+        ({"booster": HALVES, "must_fix": True}, "validation_fraction.*no others"),
         ({"booster": LLBoostClassifier(rank=2)}, "last layer alone"),
         ({"booster": LLBoostClassifier(new_classes="add")}, "Add them first"),
         ({"val_data": (NEW, Y + 1)}, "unknown to the head"),

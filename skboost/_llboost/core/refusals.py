@@ -68,12 +68,18 @@ REFUSED: dict[tuple[str, ...], str] = {
     "which protect and X_val make needless. Leave it out.",
     # The rest is for boost_model. Those of training follow a ``cause``.
     **{("boost_model", way): _NOT_A_LAYER for way in ("kernel", "trees")},
-    ("boost_model", "rules"): "rules and ignore_columns are for added trees, which do "
-    "not fit in a layer. Leave them out.",
+    ("boost_model", "rules"): "boost_model takes no rules, for they are added trees, "
+    "which do not fit in a layer. Leave them out.",
+    ("boost_model", "ignore_columns"): "boost_model takes no ignore_columns, for a "
+    "layer reads all of its inputs. Leave it out.",
+    ("boost_model", "teacher"): "boost_model takes no teacher. Give its predictions as "
+    "the labels of val_data, or fit the booster on the rows of extract_features.",
     ("boost_model", "holdout"): "Give the samples to count changes on, which "
     "max_change_rate needs, to boost_model(holdout=...) and not to the booster.",
     ("validation_fraction", "no training"): "In boost_model, validation_fraction holds "
     "new samples out of training, and there is none. Give unfreeze, or leave it out.",
+    ("validation_fraction", "only fixes"): "validation_fraction holds new samples out "
+    "of training, but never those of must_fix, and there are no others. Leave it out.",
     ("training", "outputs"): "protected outputs cannot stay as they are. A classifier "
     'can keep labels with preserve="labels". Or give a limit above 0, as in '
     "booster=LLBoostRegressor(max_drift=0.1).",
