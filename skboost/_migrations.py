@@ -305,6 +305,18 @@ def _star_intervals_3(_: Any, state: State) -> None:
     state["n_effective"] = len(state["scores"])
 
 
+def _star_bins_3(bins: Any, state: State) -> None:
+    """Replace the levels' mean targets by their bins."""
+    state |= vars(bins.from_means(means=state.pop("level_means"), **state))
+
+
+def _star_trees_3(_: Any, state: State) -> None:
+    """Turn scikit-learn's boosted trees into arrays."""
+    read = _find("_star.tree_arrays:TreeArrays").read
+    columns, n_outputs = state["bins"].columns, state["coding"].n_outputs
+    state["arrays"] = read(state.pop("models"), columns, n_outputs)
+
+
 def _star_ensemble_2(_: Any, state: State) -> None:
     if "estimators_" in state:
         state.setdefault("_intervals", None)
@@ -332,7 +344,8 @@ CONVERSIONS: dict[int, dict[str, Callable[[Any, State], None]]] = {
             _rename, has_gaps="has_missing", level_means="target_encoding"
         ),
         "Rule": lambda _, state: state.update(name=state["position"]),
-        "TreeBins": partial(_rename, level_means="target_encoding"),
+        "TreeBins": _star_bins_3,
         "TreeCorrection": _tree_correction_3,
+        "TreesMember": _star_trees_3,
     },
 }

@@ -2,6 +2,7 @@
 
 Usage: python -m benchmarks.star.defaults FOLDER
 
+RealMLP is slow, and runs on the further tables only.
 Each fit's result is kept in FOLDER, so a run that was stopped goes on where it was.
 """
 
@@ -37,6 +38,7 @@ METHODS = {
     "trees": (rivals.trees, 20_000),
     "catboost": (rivals.catboost, np.inf),
     "linear": (rivals.linear, 20_000),
+    "realmlp": (rivals.realmlp, 20_000),
     "no_folds": (partial(star, cv=None), 1500),
 }
 # Some members of the default fit, whose weights are fitted again out of fold.
@@ -93,7 +95,7 @@ def over_seeds(ratios):
 
 
 def report_tables(wide, n_rows):
-    names, seconds = ["catboost", "trees", "linear"], wide["seconds"]
+    names, seconds = ["catboost", "trees", "realmlp", "linear"], wide["seconds"]
     ratios = wide["loss"][names].rdiv(wide["loss", "star"], axis=0)
     times = seconds[names].rdiv(seconds["star"], axis=0)
     columns = [f"/ {name}" for name in names]
@@ -107,12 +109,12 @@ def report_tables(wide, n_rows):
                 f"{wide.loc[item, ('weight', 'star')].mean():.2f}",
                 *(f"{s:.1f}" for s in seconds.loc[item, ["star", "catboost"]].mean()),
             )
-    print_header("tables", *columns, "time / catboost", "time / trees")
+    print_header("tables", *columns, *(f"time / {name}" for name in names[:3]))
     for name, tables in (
         {"MSE": REGRESSION, "log loss": CLASSIFICATION} | SETS
     ).items():
         items = [table.item for table in tables]
-        cells = times.loc[items, names[:2]].apply(over_seeds)
+        cells = times.loc[items, names[:3]].apply(over_seeds)
         print_row(name, *ratios.loc[items].apply(over_seeds), *cells)
 
 
@@ -135,7 +137,7 @@ def main(folder):
         for method, (_, max_rows) in METHODS.items()
         for table in tables
         for seed in seeds_of(table)
-        if n_rows[table.item] <= max_rows
+        if n_rows[table.item] <= max_rows and (method != "realmlp" or table in FURTHER)
     )
     wide = results.set_index(["table", "seed", "method"]).unstack(sort=False)
     report_tables(wide, n_rows)

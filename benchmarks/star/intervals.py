@@ -1,13 +1,11 @@
-"""Star's 90% intervals against others, and what a million predictions cost.
+"""Star's 90% intervals against others, on the real tables.
 
 Usage: python -m benchmarks.star.intervals FOLDER
 
 It shares FOLDER with defaults.py, and needs ``pip install mapie``.
 """
 
-import pickle
 import sys
-import time
 import warnings
 from functools import partial
 
@@ -15,21 +13,17 @@ import numpy as np
 import pandas as pd
 import torch
 from scipy.stats import gmean
-from sklearn.datasets import make_friedman1
 from sklearn.ensemble import HistGradientBoostingRegressor
 from sklearn.model_selection import KFold
 
 from benchmarks._common.report import (
     mean_and_spread,
-    peak_bytes,
     print_header,
     print_row,
-    seconds,
 )
 from benchmarks.star.defaults import measure
 from benchmarks.star.results import cached, gmean_and_spread, judge_intervals
 from benchmarks.star.tables import FURTHER, REGRESSION, seeds_of
-from skboost import StarEnsembleRegressor
 
 
 def cross_conformal(X, y, X_test, seed):
@@ -86,23 +80,7 @@ def report_intervals(folder):
         )
 
 
-def report_cost():
-    X, y = make_friedman1(1_000_000, noise=1, random_state=0)
-    model = StarEnsembleRegressor(random_state=0).fit(X[:2000], y[:2000])
-    start = time.process_time()
-    peak = peak_bytes(partial(model.predict, X)) - y.nbytes
-    spent = time.process_time() - start
-    print_header("MB above X and y", "CPU seconds", "one row, ms", "pickle, MB")
-    print_row(
-        f"{peak / 1e6:.0f}",
-        f"{spent:.0f}",
-        f"{1000 * seconds(partial(model.predict, X[:1]), 9):.0f}",
-        f"{len(pickle.dumps(model)) / 1e6:.1f}",
-    )
-
-
 if __name__ == "__main__":
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
     report_intervals(sys.argv[1])
-    report_cost()

@@ -1,6 +1,6 @@
 """Other models for tables, at their defaults, with what each needs to take a table.
 
-CatBoost needs ``pip install catboost``.
+CatBoost and RealMLP (``pytabkit``) come with the ``bench`` extra.
 """
 
 import numpy as np
@@ -67,3 +67,17 @@ def catboost(X, classes, seed):
             verbose=0,
         )
     )
+
+
+def realmlp(X, classes, seed):
+    """RealMLP with its tuned defaults, which stops at its best epoch on a fifth of X.
+
+    Its authors advise cross-entropy without label smoothing where log loss counts.
+    """
+    from pytabkit import RealMLP_TD_Classifier, RealMLP_TD_Regressor
+
+    settings = {"device": "cpu", "n_threads": 1, "random_state": seed, "verbosity": 0}
+    if classes:
+        settings |= {"val_metric_name": "cross_entropy", "use_ls": False}
+    kind = RealMLP_TD_Classifier if classes else RealMLP_TD_Regressor
+    return complete(kind(**settings))

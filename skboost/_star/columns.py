@@ -84,6 +84,8 @@ class ColumnKinds(MigratesOnLoad):
         X = X.reshape(len(X), -1)
         if X.dtype.kind in "OU" or self.mask.any() or self.empty.any():
             X = np.column_stack([self._read(*column) for column in enumerate(X.T)])
+        if X.dtype == np.float64 and not np.isinf(X).any():
+            return X  # as check_array would, but in far less time
         return check_array(
             X, dtype=np.float64, ensure_all_finite="allow-nan", input_name="X"
         )
@@ -94,9 +96,13 @@ class ColumnKinds(MigratesOnLoad):
         if self.levels[index] is None:
             return _as_floats(column, _name(index, self.names))
         exact, by_number = self._codes[index]
-        cells = with_nan(column)
-        codes = [exact[c] if c in exact else _other_code(c, by_number) for c in cells]
-        return np.array(codes, dtype=np.float64)
+        # Most cells equal a level as they stand. The others become NaN, at first.
+        codes = np.fromiter(map(exact.get, column), np.float64, len(column))
+        if (others := np.isnan(codes)).any():
+            codes[others] = [
+                _other_code(c, by_number) for c in with_nan(column[others])
+            ]
+        return codes
 
     @cached_property
     def _codes(self) -> list[tuple[dict[Any, int], dict[Any, int]]]:

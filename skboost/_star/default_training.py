@@ -95,7 +95,7 @@ class DefaultNetJob:
         X, folds = self.sample.X.astype(np.float32), range(len(self.data.folds))
         frozen = self.data.coding.scaling.apply(self.data.frozen[:, self.sample.rows])
         outputs = [[output for _ in folds] for output in frozen]
-        outputs += [[net.run_fold(fold, X) for fold in folds] for net in members]
+        outputs += [[*net.run_folds(X, slice(None))] for net in members]
         return np.array(outputs)
 
     def score(self, members: list[Any]) -> tuple[Array, list[Array]]:
@@ -103,7 +103,9 @@ class DefaultNetJob:
         data, by_fold = self.data, []
         for fold, rows in enumerate(data.scored_rows):
             X = data.coding.net_inputs(take_rows(data.X, rows))
-            by_fold.append([net.run_fold(fold, X) for net in members])
+            by_fold.append(
+                [net.run_folds(X, slice(fold, fold + 1))[0] for net in members]
+            )
         outputs = [
             check_finite(data.coding.scaling.undo(np.vstack(each)), index)
             for index, each in enumerate(zip(*by_fold, strict=True), len(data.frozen))

@@ -188,7 +188,10 @@ class BaseStarEnsemble(MigratesOnLoad, MetaEstimatorMixin, BaseEstimator, ABC):
         return labels, *self._encode(row_shape(X), labels)
 
     def _check_columns(self, X: Any, *, reset: bool) -> None:
-        if not is_named(X):
+        """Compare X's columns with those of fit. Equal names need no slow check."""
+        names = getattr(self, "feature_names_in_", None)
+        same = names is not None and list(getattr(X, "columns", ())) == list(names)
+        if not is_named(X) and (reset or not same):
             validate_data(self, X, skip_check_array=True, reset=reset)
 
     def _frozen_members(self) -> list[FrozenEstimator]:

@@ -112,17 +112,17 @@ class NetFeatures(MigratesOnLoad):
         np.clip(ramps, 0, 1, out=ramps)
         ramps *= self.ramp_height
         binary = np.clip((X[:, self.binary] - self.low) / (self.high - self.low), 0, 1)
-        blocks = [np.nan_to_num(binary, nan=0.5), np.isnan(X[:, self.has_missing])]
-        categories = X.T[self.categorical]
+        binary = INDICATOR_HEIGHT * np.where(np.isnan(binary), 0.5, binary)
+        blocks = [np.isnan(X[:, self.has_missing])]
+        categories = np.fmin(X.T[self.categorical], np.inf)  # NaN becomes inf
         for column, (codes, position) in zip(categories, self.levels, strict=True):
-            column = np.where(np.isnan(column), np.inf, column)
-            place = np.searchsorted(codes, column).clip(max=len(codes) - 1)
+            place = codes[:-1].searchsorted(column)
             chosen = np.where(codes[place] == column, position[place], -1)
             blocks.append(chosen[:, None] == np.arange(position.max() + 1))
         clipped = scores / np.hypot(1, scores / CLIP)
         constant = np.zeros((len(X), 1))  # a table of constants needs an input too
         indicators = INDICATOR_HEIGHT * np.hstack(blocks)
-        return np.hstack([clipped, indicators, constant, encoded, ramps])
+        return np.hstack([clipped, binary, indicators, constant, encoded, ramps])
 
     def _scores(self, X: Array) -> Array:
         """Return (n_rows, n_numeric) standard scores; the median fills NaN."""
@@ -285,7 +285,7 @@ def _sum_by(index: Array, terms: Array) -> Array:
 
 def _positions(codes: Array) -> Array:
     """Return each code's row in a table of mean targets."""
-    return np.nan_to_num(codes, nan=MISSING).astype(int) - MISSING
+    return np.fmax(codes, MISSING).astype(int) - MISSING
 
 
 def _standardise(y: Array) -> Array:

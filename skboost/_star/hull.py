@@ -27,15 +27,18 @@ def mix_predictions(predictions: Array, weights: Array, mix: str) -> Array:
     """Return the mixture, of shape (n_rows, n_outputs), in the predictions' dtype."""
     weights = weights.astype(predictions.dtype)[:, None, None]
     if mix == "probabilities":
-        return logsumexp(predictions, axis=0, b=weights)
+        # SciPy's logsumexp does the same, but would take much of predict's time.
+        used = np.where(weights > 0, predictions, -np.inf)
+        top = used.max(axis=0)
+        return top + np.log(np.sum(weights * np.exp(used - top), axis=0))
     mean = np.sum(weights * predictions, axis=0)
     return log_softmax(mean, axis=1) if mix == "logits" else mean
 
 
-def mix_equally(predictions: list[Array], mix: str) -> Array:
+def mix_equally(predictions: Array, mix: str) -> Array:
     """Combine the predictions with equal weights."""
     weights = np.full(len(predictions), 1 / len(predictions))
-    return mix_predictions(np.array(predictions), weights, mix)
+    return mix_predictions(predictions, weights, mix)
 
 
 def risk(

@@ -110,11 +110,10 @@ def _fit_sizes(
     sample = replace(sample, y=roots, weight=sample.weight * share)
     booster = FoldBooster(sample, coding, "values", **settings)
     booster.grow(ROUNDS)
-    trees, roots = booster.trees, np.zeros_like(errors)
-    binned = trees.bins.apply(sample.X)
+    binned, roots = booster.bins.apply(sample.X), np.zeros_like(errors)
     for fold in np.flatnonzero(held.any(axis=1)):
-        roots[held[fold]] += trees.run_fold(fold, binned[held[fold]])
-    return trees, _as_size(roots / held.sum(axis=0)[:, None])
+        roots[held[fold]] += booster.run_fold(fold, binned[held[fold]])
+    return booster.finish(), _as_size(roots / held.sum(axis=0)[:, None])
 
 
 def _as_size(roots: Array) -> Array:

@@ -36,6 +36,8 @@ from skboost._star.rows import (
 
 # The size of a block's features, hidden units and members' outputs together.
 BLOCK_CELLS = 2**21
+# The hidden units of so many rows stay in the CPU's cache.
+NET_ROWS = 128
 # The least probability that a frozen member may give: 0 has no logarithm.
 PROBABILITY_FLOOR = 1e-15
 
@@ -161,7 +163,7 @@ class PredictsClasses(ClassifierMixin, Member):
 
 @dataclass(eq=False, repr=False)
 class NetMember(Member):
-    """The default net of every fold: an MLP with ReLUs, plus a linear model.
+    """The default net of every fold: two hidden layers of ReLUs, plus a linear model.
 
     Each layer has ``weights`` of the shape (n_folds, n_in, n_out) and ``biases`` of the
     shape (n_folds, 1, n_out). ``linear`` has the shape (n_folds, n_plain, n_outputs).
@@ -184,18 +186,30 @@ class NetMember(Member):
 
     def run(self, X: Array) -> Array:
         """Return the mean over the folds, for (n_rows, n_features) features."""
-        outputs = [self.run_fold(fold, X) for fold in range(len(self.linear))]
+        outputs = self.run_folds(X, slice(None))
         return self.coding.scaling.undo(mix_equally(outputs, self.mix))
 
-    def run_fold(self, fold: int, X: Array) -> Array:
-        """Return one fold's scaled values or log-probabilities, in X's precision."""
-        output = X
-        for depth, weight in enumerate(self.weights):
-            output = np.maximum(output, 0, out=output) if depth else output
-            output = output @ weight[fold].astype(X.dtype, copy=False)
-            output += self.biases[depth][fold]
-        output += X[:, : self.linear.shape[1]] @ self.linear[fold]
-        return output if self.mix == "values" else log_softmax(output, axis=1)
+    def run_folds(self, X: Array, folds: slice) -> Array:
+        """Return these folds' scaled outputs: (n_folds, n_rows, n_outputs).
+
+        The folds share their matrix products, which keep the precision of ``X``.
+        """
+        w1, w2, w3 = (weight[folds].astype(X.dtype) for weight in self.weights)
+        b1, b2, b3 = (bias[folds] for bias in self.biases)
+        # relu(z + b) is max(z, -b) + b, and the next layer's bias takes in that last b.
+        # This saves half the passes over the hidden units.
+        b2 = b2 + b1 @ w2
+        outputs = X[:, : self.linear.shape[1]] @ self.linear[folds] + (b3 + b2 @ w3)
+        # All folds read the same features, so their first layers make one matrix.
+        w1, floor1 = np.hstack([*w1]), -np.hstack([*b1], dtype=X.dtype)
+        floor2 = np.repeat(-b2, min(len(X), NET_ROWS), axis=1)
+        for start in range(0, len(X), NET_ROWS):
+            hidden = X[start : start + NET_ROWS] @ w1
+            np.maximum(hidden, floor1, out=hidden)
+            hidden = hidden.reshape(len(hidden), len(w2), -1).swapaxes(0, 1) @ w2
+            np.maximum(hidden, floor2[:, : hidden.shape[1]], out=hidden)
+            outputs[:, start : start + NET_ROWS] += hidden @ w3
+        return outputs if self.mix == "values" else log_softmax(outputs, axis=2)
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} of {len(self.linear)} fold(s)>"

@@ -80,11 +80,15 @@ def as_rows(X: Any) -> RowArrays:
 
 
 def _as_array(X: Any, *, ensure_2d: bool) -> Array:
-    # Left alone, NumPy would turn the numbers beside a string into strings.
-    if hasattr(X, "iloc") and X.ndim == 2:
-        if any(dtype.kind not in "biuf" for dtype in X.dtypes):
-            X = X.to_numpy(dtype=object)
-    elif isinstance(X, list | tuple) and np.asarray(X).dtype.kind == "U":
+    # Left alone, NumPy would turn the numbers beside a string into strings. For one row
+    # of a DataFrame, check_array would also take as long as the whole prediction.
+    if hasattr(X, "iloc") and X.ndim == 2 and X.size:
+        dtypes = list(X.dtypes)
+        if any(dtype.kind not in "biuf" for dtype in dtypes):
+            return X.to_numpy(dtype=object)
+        if all(isinstance(dtype, np.dtype) for dtype in dtypes):
+            return X.to_numpy(dtype=np.result_type(*dtypes))
+    if isinstance(X, list | tuple) and np.asarray(X).dtype.kind == "U":
         X = np.array(X, dtype=object)
     return check_array(
         X,

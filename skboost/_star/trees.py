@@ -2,7 +2,8 @@
 
 scikit-learn's histogram gradient boosting grows the trees, on binned numbers and on the
 target encoding of categories. All folds grow at one pace, and stop together when more
-trees no longer help the ensemble on the held-out rows. ``procedure`` calls
+trees no longer help the ensemble on the held-out rows. The member keeps them as
+plain arrays (``tree_arrays``), and no object of scikit-learn's. ``procedure`` calls
 ``fit_trees``, and ``intervals`` grows smaller trees with ``FoldBooster``.
 """
 
@@ -11,7 +12,7 @@ from functools import cache
 from typing import Any, Self
 
 import numpy as np
-from sklearn.base import is_classifier
+from scipy.special import softmax
 from sklearn.dummy import DummyClassifier
 from sklearn.ensemble import (
     HistGradientBoostingClassifier,
@@ -32,6 +33,7 @@ from skboost._star.members import (
 )
 from skboost._star.plan import StarData, StarPlan
 from skboost._star.rows import Array, numpy_only
+from skboost._star.tree_arrays import TreeArrays
 
 MAX_BINS = 255
 # The rounds after which the held-out loss decides whether to go on.
@@ -51,13 +53,14 @@ class TreeBins(MigratesOnLoad):
     """The bin of each number, and of each category's mean target in each fold.
 
     scikit-learn's trees would find bins too, but again at each call of ``fit``, and
-    slowly where rows have weights. ``columns`` says which of the binned columns each
-    fold reads, in the shape (n_folds, n_binned).
+    slowly where rows have weights. ``edges`` belong to the ``numeric`` columns, and
+    ``level_bins`` looks up the others' bins. ``columns`` says which binned columns
+    each fold reads, in the shape (n_folds, n_binned).
     """
 
     numeric: Array
-    target_encoding: TargetEncoding
     edges: list[Array]
+    level_bins: TargetEncoding
     columns: Array
 
     @classmethod
@@ -67,18 +70,33 @@ class TreeBins(MigratesOnLoad):
         table = np.hstack([sample.X[:, ~categorical], encoded])
         folds = np.r_[np.full(np.sum(~categorical), -1), means.folds]
         edges = [_find_edges(column) for column in table.T]
-        bins = cls(~categorical, means, edges, readable(folds, len(sample.weight)))
-        return bins, bins._find_bins(table)
+        columns = readable(folds, len(sample.weight))
+        bins = cls.from_means(~categorical, means, edges, columns)
+        return bins, _find_bins(table, edges)
+
+    @classmethod
+    def from_means(
+        cls, numeric: Array, means: TargetEncoding, edges: list[Array], columns: Array
+    ) -> Self:
+        """Bin each level's mean targets once. Their ``edges`` follow the numbers'."""
+        tables, start = [], numeric.sum()
+        for table in means.tables:
+            bins = _find_bins(table.reshape(len(table), -1), edges[start:])
+            tables.append(bins.astype(np.uint8))
+            start += bins.shape[1]
+        level_bins = TargetEncoding(means.columns, tables)
+        return cls(numeric, edges[: numeric.sum()], level_bins, columns)
 
     def apply(self, X: Array) -> Array:
         """Map (n_rows, n_columns) numbers to (n_rows, n_binned) bins, or NaN."""
-        return self._find_bins(
-            np.hstack([X[:, self.numeric], self.target_encoding.apply(X)])
-        )
+        numbers = _find_bins(X[:, self.numeric], self.edges)
+        return np.hstack([numbers, self.level_bins.apply(X)])
 
-    def _find_bins(self, table: Array) -> Array:
-        bins = np.column_stack([*map(np.searchsorted, self.edges, table.T)])
-        return np.where(np.isnan(table), np.nan, bins)
+
+def _find_bins(table: Array, edges: list[Array]) -> Array:
+    """Return the bin of each cell of a table, by its column's edges, or NaN."""
+    bins = np.reshape([*map(np.searchsorted, edges, table.T)], table.T.shape).T
+    return np.where(np.isnan(table), np.nan, bins)
 
 
 def _find_edges(column: Array) -> Array:
@@ -94,9 +112,9 @@ def _find_edges(column: Array) -> Array:
 
 @dataclass(eq=False, repr=False)
 class TreesMember(Member):
-    """``models`` has a list for each fold: one classifier, or a regressor an output."""
+    """The trees of every fold. They read ``bins``, and give logits or scaled values."""
 
-    models: list[list[Any]]
+    arrays: TreeArrays
     bins: TreeBins
     scaling: Scaling
     mix: str
@@ -105,21 +123,17 @@ class TreesMember(Member):
     def run(self, X: Array) -> Array:
         """Return the mean over the folds, for rows of numbers."""
         binned = self.bins.apply(X.reshape(len(X), -1))
-        outputs = [self.run_fold(fold, binned) for fold in range(len(self.models))]
-        return mix_equally(outputs, self.mix)
+        return mix_equally(self.run_folds(binned), self.mix)
 
-    @numpy_only
-    def run_fold(self, fold: int, binned: Array) -> Array:
-        """Return one fold's values or log-probabilities."""
-        models, X = self.models[fold], binned.compress(self.bins.columns[fold], axis=1)
-        if not is_classifier(models[0]):
-            return self.scaling.undo(np.column_stack([m.predict(X) for m in models]))
-        shares = np.full((len(X), self.coding.n_outputs), LEAST_PROBABILITY)
-        shares[:, models[0].classes_] += models[0].predict_proba(X)
-        return np.log(shares / shares.sum(axis=1, keepdims=True))
+    def run_folds(self, binned: Array) -> Array:
+        """Return each fold's outputs, in the shape (n_folds, n_rows, n_outputs)."""
+        scores = self.arrays.predict(binned)
+        if self.mix == "values":
+            return self.scaling.undo(scores)
+        return _floored_log(softmax(scores, axis=2))
 
     def __repr__(self) -> str:
-        return f"<{type(self).__name__} of {len(self.models)} fold(s)>"
+        return f"<{type(self).__name__} of {len(self.arrays.baseline)} fold(s)>"
 
 
 class TreesRegressor(PredictsValues, TreesMember):
@@ -131,7 +145,10 @@ class TreesClassifier(PredictsClasses, TreesMember):
 
 
 class FoldBooster:
-    """The ``trees`` of all folds, which ``grow`` extends."""
+    """scikit-learn's models of all folds, which ``grow`` extends and ``finish`` ends.
+
+    ``models`` has a list for each fold: one classifier, or a regressor for each output.
+    """
 
     def __init__(
         self, sample: MergedRows, coding: Coding, mix: str, **settings: Any
@@ -139,33 +156,30 @@ class FoldBooster:
         categorical = np.zeros(sample.X.shape[1], dtype=bool)
         if coding.columns is not None:  # the table may have more columns after X's
             categorical[: len(coding.columns.levels)] = coding.columns.mask
-        bins, self.binned = TreeBins.fit(sample, categorical)
-        self.weight = sample.weight
+        self.bins, self.binned = TreeBins.fit(sample, categorical)
+        self.weight, self.coding, self.mix = sample.weight, coding, mix
         # Their own early stopping takes given rows only from scikit-learn 1.7, and
         # would stop each fold on the noise of its few rows.
         settings |= {"early_stopping": False, "warm_start": True}
-        scaling = Scaling.standardising(sample.y)
-        self.targets = np.atleast_2d(scaling.apply(sample.y).T)
-        regression = mix == "values"
+        self.scaling = Scaling.standardising(sample.y)
+        self.targets = np.atleast_2d(self.scaling.apply(sample.y).T)
 
         def make(y: Array) -> Any:
-            if regression:
+            if mix == "values":
                 return HistGradientBoostingRegressor(**settings)
             if np.ptp(y):
                 return HistGradientBoostingClassifier(**settings)
             return DummyClassifier()
 
-        models = [[make(y[w > 0]) for y in self.targets] for w in self.weight]
-        kind = TreesRegressor if regression else TreesClassifier
-        self.trees: TreesMember = kind(coding, models, bins, scaling, mix)
+        self.models = [[make(y[w > 0]) for y in self.targets] for w in self.weight]
 
     @numpy_only
     def grow(self, n_rounds: int) -> None:
         """Add trees until each model has ``n_rounds``."""
         threads = None if len(self.binned) > ROWS_FOR_THREADS else 1
-        for fold, models in enumerate(self.trees.models):
+        for fold, models in enumerate(self.models):
             rows = np.flatnonzero(self.weight[fold])
-            X = self.binned[np.ix_(rows, self.trees.bins.columns[fold])]
+            X = self.binned[np.ix_(rows, self.bins.columns[fold])]
             X[:, np.isnan(X).all(axis=0)] = 0  # scikit-learn cannot bin an empty column
             weight = self.weight[fold, rows]
             scaled = weight / weight.mean() if np.ptp(weight) else None
@@ -174,6 +188,36 @@ class FoldBooster:
                     model.set_params(max_iter=n_rounds)
                 with _openmp().limit(limits=threads):
                     model.fit(X, y[rows], scaled)
+
+    @numpy_only
+    def run_fold(self, fold: int, binned: Array) -> Array:
+        """Return one fold's outputs so far, in the shape (n_rows, n_outputs)."""
+        models, X = self.models[fold], binned.compress(self.bins.columns[fold], axis=1)
+        if self.mix == "values":
+            return self.scaling.undo(np.column_stack([m.predict(X) for m in models]))
+        probabilities = np.zeros((len(X), self.coding.n_outputs))
+        probabilities[:, models[0].classes_] = models[0].predict_proba(X)
+        return _floored_log(probabilities)
+
+    def finish(self) -> TreesMember:
+        """Return the trees as a member, once it is seen to predict as they do."""
+        arrays = TreeArrays.read(self.models, self.bins.columns, self.coding.n_outputs)
+        kind = TreesRegressor if self.mix == "values" else TreesClassifier
+        member = kind(self.coding, arrays, self.bins, self.scaling, self.mix)
+        rows = self.binned[:: len(self.binned) // 100 + 1]
+        ours, theirs = member.run_folds(rows)[-1], self.run_fold(-1, rows)
+        if not np.allclose(ours, theirs, rtol=1e-12, atol=1e-6 * self.scaling.scale):
+            raise RuntimeError(
+                "This version of scikit-learn stores its trees in a way that skboost "
+                "cannot read. Upgrade skboost, or install an earlier scikit-learn."
+            )
+        return member
+
+
+def _floored_log(probabilities: Array) -> Array:
+    """Return finite log-probabilities, with the classes along the last axis."""
+    floored = probabilities + LEAST_PROBABILITY
+    return np.log(floored / floored.sum(axis=-1, keepdims=True))
 
 
 @cache
@@ -197,20 +241,20 @@ def fit_trees(
     booster = FoldBooster(
         sample, data.coding, plan.mix, random_state=plan.seed, **settings
     )
-    trees, rows = booster.trees, np.concatenate(data.scored_rows)
-    scored = [trees.bins.apply(X[part]) for part in data.scored_rows]
+    rows = np.concatenate(data.scored_rows)
+    scored = [booster.bins.apply(X[part]) for part in data.scored_rows]
     # Under uniform weights the trees keep their share, however far behind they are.
     nets = [] if plan.weights == "uniform" else nets
     stopping = _EarlyStopping(data.y[rows], weight[rows], plan.mix, nets)
     stages = STAGES[: plan.epochs_per_member]
     for n_rounds in stages if data.holds_out else [ROUNDS_WITHOUT_FOLDS]:
         booster.grow(n_rounds)
-        output = np.concatenate([trees.run_fold(*fold) for fold in enumerate(scored)])
+        output = np.concatenate([booster.run_fold(*each) for each in enumerate(scored)])
         n_trees = n_rounds * per_round
         work = max(n_trees / MANY_TREES, n_trees * len(sample.X) / MUCH_WORK, 1)
         if not stopping.goes_on(output, LEAST_GAIN * work, n_trees <= MANY_TREES):
             break
-    return trees, output
+    return booster.finish(), output
 
 
 def _settings(n_rows: int, n_classes: int) -> dict[str, Any]:

@@ -1,9 +1,11 @@
 """A fitted default ensemble is plain state, and predicts in blocks without torch."""
 
+import io
 import pickle
 import subprocess
 import sys
 import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pandas as pd
@@ -58,10 +60,30 @@ def test_a_pickle_predicts_where_torch_is_absent(models):
     assert_array_equal(pickle.loads(answer), outputs(models))
 
 
+def test_a_pickle_names_no_class_of_scikit_learn(models):
+    class Recorder(pickle.Unpickler):
+        def find_class(self, module, name):
+            packages.add(module.partition(".")[0])
+            return super().find_class(module, name)
+
+    packages, fresh = set(), pickle.loads(pickle.dumps(models))
+    before, expected = pickle.dumps(fresh), outputs(fresh)
+    assert len(pickle.dumps(fresh)) == len(before)  # predicting adds nothing
+    assert_array_equal(outputs(Recorder(io.BytesIO(before)).load()), expected)
+    assert packages == {"numpy", "skboost"}
+
+
+def test_single_rows_in_threads_get_what_the_whole_table_does(models):
+    fresh = pickle.loads(pickle.dumps(models))
+    with ThreadPoolExecutor(4) as pool:
+        each = [*pool.map(lambda row: outputs(fresh, TABLE[row : row + 1]), range(40))]
+    assert_allclose(np.concatenate(each, axis=1), outputs(models, TABLE[:40]))
+
+
 def test_skops_stores_it(models):
     expected, stored = outputs(models), skops.io.dumps(models)
     types = skops.io.get_untrusted_types(data=stored)
-    assert not any("torch" in name for name in types)
+    assert not any("torch" in name or "sklearn" in name for name in types)
     assert_array_equal(outputs(skops.io.loads(stored, trusted=types)), expected)
 
 

@@ -62,7 +62,7 @@ def test_trees_grow_while_they_help_and_stop_where_they_cannot():
     )
     ours, theirs = (1 - m.score(rows[900:], steps[900:]) for m in (both, nets))
     assert ours < theirs / 3
-    rounds = [m.estimators_[1].models[0][0].n_iter_ for m in (both, linear)]
+    rounds = [len(m.estimators_[1].arrays.values) for m in (both, linear)]
     assert rounds[0] > rounds[1] == 32
 
 
@@ -79,7 +79,7 @@ def test_a_fold_may_lack_classes_and_a_whole_column(seen):
     splits = [(ROWS[train], ROWS[~train]), (ROWS[::2], ROWS[1::2])]
     model = StarEnsembleClassifier(cv=splits, **BRIEF).fit(rows, LABELS)
     trees = model.estimators_[1]
-    first = np.exp(trees.run_fold(0, trees.bins.apply(rows)))
+    first = np.exp(trees.run_folds(trees.bins.apply(rows))[0])
     assert_allclose(first[:, np.isin(model.classes_, seen)].sum(axis=1), 1, atol=1e-5)
     assert np.mean(model.classes_[first.argmax(axis=1)][train] == LABELS[train]) > 0.9
 
@@ -101,7 +101,7 @@ def test_a_large_table_gets_fewer_epochs_and_larger_trees(monkeypatch):
     for n_rows in (60, 1000):
         model.fit(rows[:n_rows], rows[:n_rows, 0])
         epochs.append(len(model.history_))
-        leaves.append(model.estimators_[2].models[0][0].max_leaf_nodes)
+        leaves.append(model.estimators_[2].arrays.values.shape[2])
     assert epochs[0] > 2 * epochs[1]
     assert leaves[1] > 2 * leaves[0]
     model.set_params(cv=None, n_members=1).fit(X[:30], VALUES[:30])
