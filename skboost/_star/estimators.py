@@ -106,7 +106,8 @@ class BaseStarEnsemble(MigratesOnLoad, MetaEstimatorMixin, BaseEstimator, ABC):
         sample_weight : array-like of shape (n_samples,), default=None
             How much each row counts, in training and in the choice of the weights.
         groups : array-like of shape (n_samples,), default=None
-            Rows of one group are held out together. A splitter is handed them.
+            Rows of one group are held out together, and count once for an interval. A
+            splitter is handed them, and must keep them whole.
 
         Returns
         -------
@@ -292,7 +293,7 @@ class StarEnsembleRegressor(RegressorMixin, BaseStarEnsemble):
         on the rows that they hold out. One split alone is a validation set. None fits
         the weights on the training rows. "auto" is 5 for the default net, and None for
         your own. It is also None for frozen members, ``weights`` other than "learned",
-        or fewer than 25 distinct rows.
+        or fewer than 25 independent rows.
     trees : bool or "auto", default="auto"
         Whether the last of the ``n_members`` is boosted trees, fitted in the same
         folds. "auto" is True for the default net with folds and more than one member,

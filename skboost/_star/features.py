@@ -22,7 +22,8 @@ from skboost._star.rows import Array, number_distinct
 
 # Standard scores approach this bound smoothly, so no outlier swamps the net.
 CLIP = 5.0
-# An outlier is so many times as far from the median as 90% of the values stay.
+# A value is an outlier beyond so many times the 90th percentile of the distances from
+# the median.
 OUTLIER = 5.0
 MAX_INDICATORS = 128
 MAX_BINS = 16
@@ -75,14 +76,12 @@ class NetFeatures(MigratesOnLoad):
         self.levels = []
         for column in X[:, self.categorical].T:
             codes, counts = np.unique(column, return_counts=True)
-            n_rare = (
-                len(codes) - MAX_INDICATORS + 1 if len(codes) >= MAX_INDICATORS else 0
-            )
+            n_rare = max(len(codes) - MAX_INDICATORS + 1, 0)
             rare = np.argsort(counts, kind="stable")[:n_rare]
             self.levels.append(assign_indicators(codes, codes[rare]))
         many = np.flatnonzero(self.categorical & (distinct >= MAX_INDICATORS))
         self.target_encoding, encoded = TargetEncoding.fit(sample, many)
-        self.ramp_columns, self.ramp_edges = _find_bins(self._scores(X))
+        self.ramp_columns, self.ramp_edges = _find_ramps(self._scores(X))
         features = self._join(X, encoded)
         self.centre = features.mean(axis=0)
         self.n_plain = len(self.centre) - len(self.ramp_columns)
@@ -148,7 +147,7 @@ def assign_indicators(codes: Array, rare: Array) -> tuple[Array, Array]:
     return codes, np.where(common, np.cumsum(common) - 1, common.sum())
 
 
-def _find_bins(scores: Array) -> tuple[Array, Array]:
+def _find_ramps(scores: Array) -> tuple[Array, Array]:
     """Return each quantile bin's column, (n_bins,), and its edges, (n_bins, 2)."""
     n_bins = min(MAX_BINS, MAX_RAMPS // max(scores.shape[1], 1))
     columns: list[int] = []
@@ -213,8 +212,8 @@ class TargetEncoding(MigratesOnLoad):
 def readable(folds: Array, n_folds: int) -> Array:
     """Return which columns each fold may read, in the shape (n_folds, n_columns).
 
-    Those are its own, and those that ``folds`` marks with -1.
-    Another fold's means hold the targets of the rows that this one holds out.
+    Those are its own, and those that ``folds`` marks with -1. Another fold's means
+    hold the targets of the rows that this one holds out.
     """
     return (folds < 0) | (folds == np.arange(n_folds)[:, None])
 

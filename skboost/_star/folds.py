@@ -21,9 +21,11 @@ from skboost.exceptions import warn
 AUTO_FOLDS = 5
 # With fewer distinct rows, a fold holds out too few to tell the members apart.
 AUTO_MIN_ROWS = 25
-# A table is discrete if this share of its rows have an X that occurs so many times, and
-# with more than one target.
-DISCRETE_SHARE, DISCRETE_REPEATS = 0.25, 5
+# An X is repeated if it occurs so many times.
+REPEATS = 5
+# A table is discrete if this share of its rows have a repeated X with several targets,
+# or this share have a repeated X of whole numbers, as the codes of categories are.
+SHARE_WITH_NOISE, SHARE_WHOLE = 0.25, 0.9
 # A row with so many times the usual number of copies is a common case, such as a row of
 # zeros, and was not made by oversampling.
 COMMON_ROW = 10
@@ -104,22 +106,29 @@ def effective_size(
         # A contingency table has each row once, and pairs each X with several targets
         # and each target with several X. Whole weights on it are counts of rows.
         n_margin = max(same_x.max(), number_distinct(y).max()) + 1
-        crossed = len(y) == len(copies) >= (1 + DISCRETE_SHARE) * n_margin
+        crossed = len(y) == len(copies) >= (1 + SHARE_WITH_NOISE) * n_margin
         if crossed and not np.any(weight % 1):
             return float(weight.sum())
         common = copies[groups] > COMMON_ROW * np.median(copies)
-        by_chance = common | _is_discrete(same_x, y)
+        by_chance = common | _is_discrete(X, same_x, y)
         groups = np.where(by_chance, len(copies) + np.arange(len(y)), groups)
     totals = np.bincount(np.unique(groups, return_inverse=True)[1], weight)
     return float(1 / np.sum((totals / totals.sum()) ** 2))
 
 
-def _is_discrete(same_x: Array, y: Array) -> bool:
-    """Tell whether equal rows arise by chance, because X takes few values."""
+def _is_discrete(X: RowArrays, same_x: Array, y: Array) -> bool:
+    """Tell whether equal rows arise by chance, because X takes few values.
+
+    ``same_x`` numbers the distinct X. Copies that oversampling made have one target,
+    and they are only a part of the table or have fractions in X.
+    """
     first = np.unique(number_distinct(same_x, y), return_index=True)[1]
-    n_targets, n_rows = np.bincount(same_x[first]), np.bincount(same_x)
-    repeated = (n_targets > 1) & (n_rows >= DISCRETE_REPEATS)
-    return bool(repeated[same_x].mean() >= DISCRETE_SHARE)
+    repeated = np.bincount(same_x)[same_x] >= REPEATS
+    with_noise = repeated & (np.bincount(same_x[first])[same_x] > 1)
+    if with_noise.mean() >= SHARE_WITH_NOISE:
+        return True
+    mostly_repeated = bool(repeated.mean() >= SHARE_WHOLE)
+    return mostly_repeated and not any(np.any(part % 1 > 0) for part in parts(X))
 
 
 def _random_folds(
@@ -132,7 +141,7 @@ def _random_folds(
     every fold must learn it.
     """
     group, what = number_distinct(*parts(X)), "distinct row(s)"
-    if _is_discrete(group[weight > 0], y[weight > 0]):
+    if _is_discrete(X, group[weight > 0], y[weight > 0]):
         # The rank of a row, unlike its position, is the same in any order of the rows.
         group = np.argsort(np.argsort(number_distinct(group, y, weight)))
     n_rows = len(np.unique(group[weight > 0]))

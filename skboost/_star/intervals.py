@@ -56,8 +56,8 @@ class Intervals(MigratesOnLoad):
         folds = [Fold(np.flatnonzero(~mask), np.flatnonzero(mask)) for mask in held]
         everything = Fold(np.arange(len(rows)), np.arange(0))
         groups = None if data.groups is None else data.groups[rows]
-        # Only copies that the same folds hold out share an error. They are told by X
-        # where it is there, for rounding may part their predictions.
+        # Only copies that the same folds hold out share an error. They are found by
+        # X if it is a table, since rounding may make their predictions differ.
         known = X[:, : -y.shape[1]] if X.shape[1] > y.shape[1] else X
         key = np.column_stack([known, *held])
         sample = MergedRows.find(key, y, weight, [*folds, everything], groups)
@@ -79,7 +79,7 @@ class Intervals(MigratesOnLoad):
             needed = np.ceil(coverage / (1 - coverage) - 1e-6)
             raise ValueError(
                 f"coverage={coverage} needs {needed:.0f} independent held-out rows, "
-                f"and the fit had the worth of {self.n_effective:.1f}. A group counts "
+                f"and the fit's are worth {self.n_effective:.1f}. A group counts "
                 "once, so does a row with its copies, and uneven weights count less. "
                 "Lower coverage, or fit on more. If equal rows are independent, pass "
                 "groups=np.arange(len(X))."

@@ -114,6 +114,14 @@ def test_groups_and_copies_are_held_out_together(cv):
     assert model.oof_score_ < 0.1
 
 
+def test_oversampled_rows_of_whole_numbers_are_held_out_together():
+    rng = np.random.default_rng(0)
+    rows, y = rng.integers(0, 50, (220, 8)), np.arange(220) >= 200
+    oversampled = np.r_[:200, np.repeat(np.arange(200, 220), 10)]
+    model = fit(StarEnsembleClassifier(**QUICK), rows[oversampled], y[oversampled])
+    assert model.oof_score_ < 0.7  # the labels are noise
+
+
 def test_a_number_of_folds_is_stratified():
     class Counted(callbacks.Callback):
         def on_train_begin(self, net, X, y):

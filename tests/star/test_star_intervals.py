@@ -90,7 +90,7 @@ def test_copies_of_a_row_in_different_groups():
 def test_five_independent_units_give_no_more_than_five_sixths(rows, given):
     model = brief(cv=2).fit(ROWS[rows], Y[rows, 0], **given)
     assert np.isfinite(model.predict_interval(ROWS[:3], 0.83)).all()
-    with pytest.raises(ValueError, match=r"needs 6 independent .* worth of 5\.0"):
+    with pytest.raises(ValueError, match=r"needs 6 independent .* worth 5\.0"):
         model.predict_interval(ROWS[:3], 0.84)
 
 
@@ -108,6 +108,18 @@ def test_few_distinct_rows_get_intervals_as_wide_as_their_noise(n_levels):
     order = rng.permutation(1500)
     model.fit(rows[order], y[order])
     assert_allclose(model.predict_interval(rows[1500:], 0.99), ends)
+
+
+def test_a_table_of_few_levels_without_noise():
+    rows = np.random.default_rng(0).integers(0, 2, (600, 2))
+    y = rows @ [1, 10]
+    ends = (
+        brief(n_members=2, epochs_per_member=4)
+        .fit(rows, y)
+        .predict_interval(rows, 0.99)
+    )
+    assert covers(ends, y).all()
+    assert np.diff(ends).max() < 1
 
 
 def test_counts_and_one_common_row_are_many_rows():
