@@ -24,7 +24,7 @@ from scipy.stats import gmean
 from sklearn.base import is_classifier
 from sklearn.datasets import make_classification, make_friedman1
 
-from benchmarks.report import peak_bytes, print_header, print_row, run_cases
+from benchmarks._common.report import peak_bytes, print_header, print_row, run_cases
 from benchmarks.star import table_rivals
 from benchmarks.star.tables import CLASSIFICATION, REGRESSION
 from skboost import StarEnsembleClassifier, StarEnsembleRegressor
