@@ -144,21 +144,21 @@ CASES = {
         MultiOutputClassifier(LOGISTIC),
     ),
     "multilabel `OneVsRestClassifier`": on("labels", OneVsRestClassifier(LOGISTIC)),
-    "XGBoost, LightGBM, `GradientBoostingRegressor` or its classifier": [
+    "XGBoost, LightGBM, `GradientBoosting*`, `HistGradientBoosting*`": [
         *on("values", XGBRegressor(**FEW_TREES), LGBMRegressor(**LIGHTGBM)),
         *on(
             "classes",
             ensemble.GradientBoostingClassifier(n_estimators=5, random_state=0),
+            ensemble.HistGradientBoostingClassifier(max_iter=5, min_samples_leaf=3),
             XGBClassifier(**FEW_TREES),
             LGBMClassifier(**LIGHTGBM),
         ),
     ],
-    "CatBoost, a tree, a forest, `HistGradientBoostingRegressor` or its classifier": [
+    "CatBoost, a tree, a forest": [
         *on(
             "values",
             CatBoostRegressor(3, verbose=0, thread_count=1, allow_writing_files=False),
             DecisionTreeRegressor(random_state=0),
-            ensemble.HistGradientBoostingRegressor(max_iter=5, min_samples_leaf=3),
         ),
         *on("classes", ensemble.RandomForestClassifier(**FEW_TREES)),
     ],

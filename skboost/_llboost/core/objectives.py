@@ -66,6 +66,8 @@ class Layout(MigratesOnLoad):
         Whether a cell that a sparse matrix leaves out is a missing value, and not 0.
     float32 : bool
         Whether it rounds numbers to float32 first.
+    unknown_is_missing : bool
+        Whether it reads a category that it has no code for as a missing value.
     """
 
     names: tuple[str, ...] | None = None
@@ -83,6 +85,7 @@ class Layout(MigratesOnLoad):
     hint: str = ""
     rising: tuple[int, ...] = ()
     falling: tuple[int, ...] = ()
+    unknown_is_missing: bool = False
 
 
 def directions(signs: dict[int, float]) -> dict[str, Any]:

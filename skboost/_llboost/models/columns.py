@@ -118,7 +118,8 @@ class ColumnReader:
         if self.layout.as_text:
             values = [None if is_missing(value) else str(value) for value in values]
         # A library that takes codes reads any other category as missing.
-        other = math.nan if self.layout.takes_codes else -1
+        is_lost = self.layout.takes_codes or self.layout.unknown_is_missing
+        other = math.nan if is_lost else -1
         return np.array(
             [index.get(v, math.nan if is_missing(v) else other) for v in values], float
         )

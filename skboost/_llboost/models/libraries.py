@@ -14,6 +14,7 @@ from sklearn.ensemble import GradientBoostingClassifier, GradientBoostingRegress
 from skboost._llboost.core.objectives import Objective
 from skboost._llboost.models import catboost, lightgbm, sklearn, xgboost
 from skboost._llboost.models.columns import arranged, own_categories
+from skboost._llboost.models.hist_boosting import HistBoostingWriter
 from skboost._llboost.models.lightgbm import LightGBMWriter
 from skboost._llboost.models.sklearn import TREES, TREES_BY_DEFAULT, StagesWriter
 from skboost._llboost.models.wrappers import unwrap
@@ -81,7 +82,7 @@ def writer_for(last: Any) -> type[Writer]:
         return LightGBMWriter
     if isinstance(last, GradientBoostingRegressor | GradientBoostingClassifier):
         return StagesWriter
-    return Writer
+    return HistBoostingWriter if isinstance(last, sklearn.BINNED) else Writer
 
 
 def as_booster_takes(model: Any, X: Any, *, thorough: bool = False) -> Any:

@@ -36,7 +36,7 @@ _CRITERIA: dict[str, dict[str, Any]] = {
     "HuberLoss": objectives.HUBER,
     "SmoothL1Loss": objectives.HUBER,
 }
-_BINNED = (
+BINNED = (
     ensemble.HistGradientBoostingRegressor,
     ensemble.HistGradientBoostingClassifier,
 )
@@ -155,7 +155,7 @@ def _layout(model: Any) -> Layout:
     names = None if names is None else tuple(names)
     if isinstance(model, IsotonicRegression):
         return Layout(names, monotone=(0,))
-    if not isinstance(model, _BINNED + _FLOAT32_TREES):
+    if not isinstance(model, BINNED + _FLOAT32_TREES):
         return Layout(names)
     signs = getattr(model, "monotonic_cst", None)
     if isinstance(signs, dict):

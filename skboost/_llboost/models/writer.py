@@ -21,8 +21,8 @@ from skboost._utils.backend import HostArray
 from skboost._utils.blocks import block_slices
 from skboost._utils.containers import count_rows
 
-# What stands for infinity. It leaves room for a threshold above it.
-LARGEST_VALUE = 3e38
+# What stands for infinity. It leaves room in float32 for a window around it.
+LARGEST_VALUE = 2e38
 
 
 @dataclass(frozen=True, repr=False)
@@ -154,17 +154,19 @@ class Writer:
         if not columns.n_own[j] or (self.learns_categories and j not in reader.ordered):
             columns.categories[j] = tuple(dict.fromkeys((*known, *values)))
 
-    def with_trees(self, step: AddedTrees, reader: TableReader, plain: Any) -> Any:
+    def with_trees(
+        self, step: AddedTrees, reader: TableReader, plain: Callable[[], Any]
+    ) -> Any:
         """Return a copy of the last layer with the trees, in it or beside it.
 
-        ``plain`` is that layer with no correction yet, which a native writer ignores.
+        ``plain`` returns that layer with no correction yet, for trees beside it.
         """
         if not step.rounds:
             return self.copy_of_last()
         step, reader = _with_only_what_is_cut(step, reader)
-        if self.is_native:
-            return self.write(step, reader)
-        corrected = copy.deepcopy(plain)
+        if self.is_native and (written := self.write(step, reader)) is not None:
+            return written
+        corrected = copy.deepcopy(plain())
         corrected.correction = TreeCorrection(reader, step, self.n_outputs)
         return corrected
 
@@ -177,7 +179,7 @@ class Writer:
         return None
 
     def write(self, step: AddedTrees, reader: TableReader) -> Any:
-        """Return a copy of the last layer, with the trees."""
+        """Return a copy of the last layer with the trees, or None if they don't fit."""
         raise NotImplementedError
 
     def _in_own_terms(self, step: AddedTrees, reader: TableReader) -> list[list[Tree]]:

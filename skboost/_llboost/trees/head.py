@@ -132,7 +132,7 @@ class TreesHead(ScoredHead):
     def patched(self, step: AddedTrees | None) -> Any:
         trees = self._with_rules(step)
         return self.unwrapped.around(
-            self._writer.with_trees(trees, self.reader, self._plain)
+            self._writer.with_trees(trees, self.reader, lambda: self._plain)
         )
 
     def other_reading(self, model: Any, X: Any) -> HostArray | None:

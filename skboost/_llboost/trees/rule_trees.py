@@ -10,6 +10,7 @@ import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from importlib import import_module
 from itertools import product
 from numbers import Real
@@ -76,19 +77,21 @@ def add_rules(model: Any, rules: Sequence[Rule]) -> Any:
     wrappers.check_fitted(model)
     rules, unwrapped = as_rules(rules), unwrap(model)
     writer, translator = _read_without_rows(model)
-    plain = None
-    if not writer.is_native:
-        rows = _made_up_rows(translator.wording.reader.columns)
+    rows = partial(_made_up_rows, translator.wording.reader.columns)
+
+    def plain() -> Any:
         try:
-            plain = without_correction(
-                unwrapped, writer.objective, [rows], floored=True
+            return without_correction(
+                unwrapped, writer.objective, [rows()], floored=True
             )
         except (TypeError, ValueError, KeyError) as error:
             raise ValueError(
                 f"add_rules could not try this model on made-up rows: {error} Give "
                 "the rules to an LLBoost estimator, which has your rows."
             ) from error
-        writer.n_outputs = plain.scores(rows).shape[1]
+
+    if not writer.is_native:
+        writer.n_outputs = plain().scores(rows()).shape[1]
     classes = model.classes_ if is_classifier(model) else None
     rounds = translator.rounds(rules, classes, writer.n_outputs)
     step = AddedTrees(tuple(each for own in rounds for each in own))
