@@ -59,6 +59,8 @@ OLD_PATHS: dict[str, str | dict[str, str]] = {
     },
     "_llboost.probing": "_llboost.linear.affine",
     "_llboost.solvers.trees.tree": "_llboost.models.tree",
+    "_plotting.change_rate": "_plotting.llboost",
+    "_plotting.changes": "_plotting.llboost",
     "_star.bins": {"Bins": "_star.trees:TreeBins"},
     "_star.coding": {
         "Coding": "_star.members:Coding",

@@ -28,9 +28,8 @@ from skboost._torch.patching import patch_by_training, patch_last_layer
 from skboost._torch.reading import LayerReader
 from skboost._torch.request import Request
 from skboost._torch.training import TrainingFailed
-from skboost._utils.backend import HostArray
+from skboost._utils.backend import HostArray, seeded
 from skboost._utils.containers import is_skorch
-from skboost._utils.seeding import seeded
 from skboost.exceptions import ConflictError, warn
 
 __all__ = ["boost_model", "extract_features"]

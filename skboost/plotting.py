@@ -4,9 +4,12 @@ Make one with ``from_estimator``. It keeps its data and its artists as attribute
 ``plot`` draws it again on other axes. Drawing needs the ``plot`` extra.
 """
 
-from skboost._plotting.change_rate import ChangeRateDisplay
-from skboost._plotting.changes import ChangeDisplay
-from skboost._plotting.llboost import GammaSearchDisplay, SpectrumDisplay
+from skboost._plotting.llboost import (
+    ChangeDisplay,
+    ChangeRateDisplay,
+    GammaSearchDisplay,
+    SpectrumDisplay,
+)
 from skboost._plotting.star import StarHistoryDisplay, StarWeightsDisplay
 
 __all__ = [

@@ -37,7 +37,7 @@ X, Y = DATA.X_val, DATA.y_val
 
 
 def boosted(**parameters):
-    model = LLBoostRegressor(random_state=0, n_candidates=100, **parameters)
+    model = LLBoostRegressor(random_state=0, **parameters)
     return model.fit(DATA.X_train, DATA.y_train, X_val=X, y_val=Y)
 
 

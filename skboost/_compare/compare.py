@@ -2,8 +2,9 @@
 
 import math
 import sys
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -14,13 +15,12 @@ from sklearn.utils import check_array
 
 from skboost._compare.report import ChangeReport, RuleReport
 from skboost._compare.scores import Bootstrap, Scores, accuracies, r2_scores
-from skboost._compare.segments import read_segments, rows_by_segment
+from skboost._llboost.core.change_rate import moved_rows, rate_bound
 from skboost._llboost.models.boosters import check_wrapped
 from skboost._llboost.trees.rule_trees import covered_in_model
 from skboost._llboost.trees.rules import Rules, as_rules
 from skboost._utils.backend import to_host
 from skboost._utils.containers import column_names
-from skboost._utils.rates import moved_rows, rate_bound
 
 MOST_SCORED_SEGMENTS = 100  # a bootstrap takes about a second
 
@@ -92,7 +92,7 @@ def compare_models(
     for model in before, after:
         check_wrapped(model)
     y = to_host(y)
-    segments, target = read_segments(by, X), _name_of(y)
+    segments, target = _read_segments(by, X), _name_of(y)
     if scoring is not None and len(set(segments or ())) > MOST_SCORED_SEGMENTS:
         raise ValueError(
             f"With scoring, by may have {MOST_SCORED_SEGMENTS} values at most. Group "
@@ -107,7 +107,7 @@ def compare_models(
     pair = _Predictions.of(before, after, X, y)
     if pair.truth is None and scoring is not None:
         raise ValueError("scoring needs the rows' targets. Give y.")
-    groups = rows_by_segment(segments, len(pair.old), samples)
+    groups = _rows_by_segment(segments, len(pair.old), samples)
 
     score: Callable[[NDArray[np.intp]], Scores] = pair.usual_scores
     score_segment = score
@@ -282,3 +282,69 @@ def _score_drifts(
             drifts = np.abs(new.astype(np.float64) - old).max(axis=1)
             return drifts, method == "predict_proba"
     return np.full(n_rows, math.nan), False
+
+
+def _read_segments(by: Any, X: Any) -> list[Any] | None:
+    """Return each sample's value: None if missing, and a tuple for several columns."""
+    if by is None:
+        return None
+    if np.isscalar(by) or (isinstance(by, list) and _are_columns(by, X)):
+        names = by if isinstance(by, list) else [by]
+        if not _are_columns(names, X):
+            raise ValueError(
+                f"by={by!r} is not a column of X. Name a column of a DataFrame, or "
+                "give a value for each row."
+            )
+        by = X[names]
+    if nw.dependencies.is_into_dataframe(by):
+        columns = list(map(_values, nw.from_native(by, eager_only=True).iter_columns()))
+    elif nw.dependencies.is_into_series(by):
+        columns = [_values(nw.from_native(by, series_only=True))]
+    else:
+        # As objects, numbers beside text stay numbers. Fine dates would become numbers.
+        if isinstance(by, np.ndarray) and by.dtype == "datetime64[ns]":
+            by = by.astype("datetime64[us]")
+        table = np.array(by.tolist() if hasattr(by, "tolist") else list(by), object)
+        columns = [list(map(_plain, c)) for c in table.reshape(len(table), -1).T]
+    return columns[0] if len(columns) == 1 else list(zip(*columns, strict=True))
+
+
+def _rows_by_segment(
+    segments: list[Any] | None, n_rows: int, samples: tuple[NDArray[Any], int] | None
+) -> dict[Any, NDArray[np.intp]]:
+    """Return each value's rows, with the values in order where they have one.
+
+    If rows are tokens, ``samples`` has the sample of each, and the number of samples.
+    """
+    if segments is None:
+        return {}
+    owners, n_samples = samples or (range(n_rows), n_rows)
+    if len(segments) != n_samples:
+        raise ValueError(
+            f"by has {len(segments):,} values for {n_samples:,} rows. Give one for "
+            "each row, or the names of columns of X."
+        )
+    rows = defaultdict(list)
+    for row, sample in enumerate(owners):
+        rows[segments[sample]].append(row)
+    values = list(rows)
+    with suppress(TypeError):
+        values = sorted(values, key=lambda value: (value is None, value))
+    return {value: np.array(rows[value]) for value in values}
+
+
+def _are_columns(names: list[Any], X: Any) -> bool:
+    if not nw.dependencies.is_into_dataframe(X) or len(names) == len(X) > 1:
+        return False
+    return all(name in nw.from_native(X).columns for name in names)
+
+
+def _values(column: Any) -> list[Any]:
+    pairs = zip(column.to_list(), column.is_null().to_list(), strict=True)
+    return [None if missing else _plain(value) for value, missing in pairs]
+
+
+def _plain(value: Any) -> Any:
+    """Return None for NaN and its kin, which as keys would each be a segment."""
+    same = value == value
+    return value if isinstance(same, bool | np.bool_) and same else None

@@ -6,6 +6,7 @@ from typing import Any
 from sklearn.utils import check_array
 from sklearn.utils.validation import validate_data
 
+from skboost._llboost.core.change_rate import most_changes
 from skboost._llboost.core.head import OUTER_PIPELINE, Sample
 from skboost._llboost.linear.feature_subspace import FeatureSubspace
 from skboost._llboost.linear.head import names_of
@@ -18,7 +19,6 @@ from skboost._llboost.roles import Task, unseen_rows
 from skboost._llboost.validation import check_weights
 from skboost._utils import blocks, containers
 from skboost._utils.backend import to_host
-from skboost._utils.rates import most_changes
 
 # What check_array asks of rows that reach a model as they are: only their shape.
 ANY_VALUES = {

@@ -21,7 +21,7 @@ from skboost._llboost.kernel.head import KernelHead
 from skboost._llboost.linear.convex.solver import ConvexSolver, FewClassesSolver
 from skboost._llboost.linear.feature_subspace import FeatureSubspace
 from skboost._llboost.linear.head import LinearHead, with_classes
-from skboost._llboost.linear.random.search import RandomSolver
+from skboost._llboost.linear.random_search import RandomSolver
 from skboost._llboost.models.columns import (
     arranged,
     cells_of,

@@ -1,16 +1,18 @@
 """Displays of a Star ensemble."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from skboost._plotting.display import Display, fitted
+from skboost._plotting import Display, fitted
 from skboost._star.estimators import BaseStarEnsemble
 from skboost._star.trees import TreesMember
 
 
+@dataclass(eq=False, repr=False, kw_only=True)
 class StarHistoryDisplay(Display):
     """The loss and the learning rate of every epoch, with the members' ends marked.
 
@@ -47,8 +49,7 @@ class StarHistoryDisplay(Display):
     array([3, 6])
     """
 
-    def __init__(self, *, history: Sequence[dict[str, Any]]) -> None:
-        self.history = history
+    history: Sequence[dict[str, Any]]
 
     @classmethod
     def from_estimator(cls, estimator: Any, *, ax: Any = None, **kwargs: Any) -> Self:
@@ -123,6 +124,7 @@ class StarHistoryDisplay(Display):
         return self
 
 
+@dataclass(eq=False, repr=False, kw_only=True)
 class StarWeightsDisplay(Display):
     """The convex weights of an ensemble's nets, its trees and its star net.
 
@@ -154,11 +156,8 @@ class StarWeightsDisplay(Display):
     ['0', 'trees', 'star']
     """
 
-    def __init__(
-        self, *, weights: ArrayLike, labels: Sequence[str] | None = None
-    ) -> None:
-        self.weights = weights
-        self.labels = labels
+    weights: ArrayLike
+    labels: Sequence[str] | None = None
 
     @classmethod
     def from_estimator(cls, estimator: Any, *, ax: Any = None, **kwargs: Any) -> Self:

@@ -51,6 +51,7 @@ from skboost._star.rows import (
     parts,
     row_shape,
 )
+from skboost._utils.backend import seeded
 
 
 class BaseStarEnsemble(MigratesOnLoad, MetaEstimatorMixin, BaseEstimator, ABC):
@@ -158,8 +159,6 @@ class BaseStarEnsemble(MigratesOnLoad, MetaEstimatorMixin, BaseEstimator, ABC):
         self, X: Any, y: Any, sample_weight: Any, groups: Any, seed: int
     ) -> StarData:
         """Check the user's data, make the folds, and run any frozen members."""
-        from skboost._utils.seeding import seeded
-
         cells = as_rows(X)
         labels, coding, targets = self._read_targets(cells, y)
         self._check_columns(X, reset=True)

@@ -34,7 +34,7 @@ from skboost._star.own_net import (
 from skboost._star.plan import History, Progress, StarData, StarPlan
 from skboost._star.rows import Array, RowArrays, map_parts, parts, take_rows
 from skboost._star.torch_modules import as_input, first_output, from_common, to_common
-from skboost._utils.seeding import seeded
+from skboost._utils.backend import seeded
 
 # A net's rate may suit LBFGS or SGD, and be far too much for Adam on a softmax.
 MAX_WEIGHTS_RATE = 0.05

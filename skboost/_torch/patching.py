@@ -14,13 +14,12 @@ from sklearn.metrics import get_scorer
 from torch import Tensor, nn
 
 from skboost._llboost.core import constraints
-from skboost._llboost.core.change_rate import rate_attributes
+from skboost._llboost.core.change_rate import most_changes, rate_attributes
 from skboost._llboost.models.torch_layer import LastLayer, assign, snapshot
 from skboost._torch import promises, training
 from skboost._torch.reading import LayerRows
 from skboost._torch.request import Request, trainable_weights
 from skboost._utils.backend import HostArray
-from skboost._utils.rates import most_changes
 from skboost.exceptions import ConflictError, HeadKeptWarning, warn
 
 # To judge the harm of fixes, half of the protected samples are left out, or so many.

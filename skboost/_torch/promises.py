@@ -16,7 +16,7 @@ import numpy as np
 from torch import Tensor
 
 from skboost._llboost.core import constraints
-from skboost._llboost.core.change_rate import changed_rows
+from skboost._llboost.core.change_rate import changed_rows, most_changes
 from skboost._llboost.core.constraints import Findings, Outputs, check_outputs
 from skboost._llboost.core.links import DecisionLink
 from skboost._llboost.linear.convex.projection import Infeasible
@@ -29,7 +29,6 @@ from skboost._torch.reading import LayerRows
 from skboost._torch.request import Request
 from skboost._utils.backend import Array, HostArray, cpu_backend
 from skboost._utils.design_matrix import DesignMatrix
-from skboost._utils.rates import most_changes
 from skboost.exceptions import ConflictError
 
 # The shares of a step that are tested against max_change_rate. Each costs passes over

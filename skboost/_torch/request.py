@@ -19,6 +19,7 @@ from torch import nn
 from torch.utils.data import IterableDataset
 
 from skboost._llboost.core import constraints
+from skboost._llboost.core.change_rate import most_changes
 from skboost._llboost.core.links import DecisionLink, Identity, Link, Sigmoid, Softmax
 from skboost._llboost.core.refusals import refuse
 from skboost._llboost.estimators import LLBoostClassifier, LLBoostRegressor
@@ -29,7 +30,6 @@ from skboost._llboost.validation import check_must_fix
 from skboost._torch.loaders import IndexedSamples, as_loader
 from skboost._torch.reading import LayerReader, LayerRows
 from skboost._utils.backend import HostArray, cpu_backend
-from skboost._utils.rates import most_changes
 from skboost.exceptions import ConflictError
 
 

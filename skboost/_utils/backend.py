@@ -2,10 +2,13 @@
 
 The numerics are written against the Python array API standard, and get its namespace
 from a ``Backend``. A solver opens one for the length of a fit. CuPy is imported only
-when a GPU is wanted.
+when a GPU is wanted. ``seeded`` is for training with torch, whose generators are
+global and one to a device.
 """
 
+import random
 import re
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -33,6 +36,8 @@ _INSTALL = (
     "Install the 'cuda12' or 'cuda13' extra, which brings CUDA's libraries "
     '(pip install ".[cuda13]" in a clone of skboost)'
 )
+# Threads share the global generators, so only one at a time may seed them.
+_SEEDING = threading.RLock()
 
 
 def on_gpu(data: Any) -> bool:
@@ -230,3 +235,25 @@ def _failure(index: int) -> str | None:
     except Exception as error:  # each library fails with a class of its own
         return f"fails a first small computation: {error!r}. {_INSTALL}"
     return None
+
+
+@contextmanager
+def seeded(seed: int, device: Any = "cpu") -> Iterator[None]:
+    """Seed Python, NumPy, and torch on the CPU and ``device``, for a while."""
+    import torch
+
+    device = torch.device(device)
+    gpus = [device] if device.type == "cuda" else []
+    with _SEEDING, torch.random.fork_rng(gpus):
+        python_state, numpy_state = random.getstate(), np.random.get_state()  # noqa: NPY002
+        try:
+            random.seed(seed)
+            np.random.seed(seed)  # noqa: NPY002
+            torch.default_generator.manual_seed(seed)
+            for gpu in gpus:
+                with torch.cuda.device(gpu):
+                    torch.cuda.manual_seed(seed)
+            yield
+        finally:
+            random.setstate(python_state)
+            np.random.set_state(numpy_state)  # noqa: NPY002

@@ -23,8 +23,7 @@ from sklearn.frozen import FrozenEstimator
 from strict import open_strict
 
 from skboost import FeatureSubspace
-from skboost._llboost.linear import problem, subspace, summary
-from skboost._llboost.linear.random import screens
+from skboost._llboost.linear import problem, screens, subspace, summary
 from skboost._utils import backend, blocks, design_matrix
 
 

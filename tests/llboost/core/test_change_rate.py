@@ -17,8 +17,8 @@ from xgboost import XGBClassifier
 
 from skboost import FeatureSubspace, LLBoostClassifier, compare_models, make_head
 from skboost._llboost.core import change_rate
+from skboost._llboost.core.change_rate import most_changes, rate_bound
 from skboost._utils import blocks
-from skboost._utils.rates import most_changes, rate_bound
 from skboost.exceptions import ConflictError, HeadKeptWarning
 
 BEFORE, AFTER = np.array([1.0, 0, 0, 0]), np.array([1.0, 1, 0, 0])

@@ -9,8 +9,8 @@ from paper import plain_search
 from problems import boost, fit_head, make_data, weights_of, with_ones
 from scipy import stats
 
-from skboost._llboost.linear.random import screens
-from skboost._llboost.linear.random.screens import ClassScreen, Screen, reveal
+from skboost._llboost.linear import screens
+from skboost._llboost.linear.screens import ClassScreen, Screen, reveal
 from skboost._utils.backend import cpu_backend
 
 

@@ -19,9 +19,9 @@ from skboost._llboost.core.job import Job, Patch
 from skboost._llboost.core.links import DecisionLink
 from skboost._llboost.core.refusals import refuse
 from skboost._llboost.core.scoring import Accuracy, Metric, SquaredError
+from skboost._llboost.linear import screens
 from skboost._llboost.linear.adapters import as_matrix
 from skboost._llboost.linear.problem import PenalisedRows
-from skboost._llboost.linear.random import screens
 from skboost._llboost.linear.solver import WeightsSolver, within
 from skboost._utils.backend import Array
 from skboost._utils.blocks import BLOCK_ENTRIES, block_slices

@@ -1,1 +1,0 @@
-"""The LLBoost paper's random search."""
