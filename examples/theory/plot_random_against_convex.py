@@ -2,7 +2,7 @@
 The best random draw against the optimum
 ========================================
 
-A random draw helps with a constant probability, but by how much? We boost a head with
+A random draw helps with a constant probability, but by how much? We patch a model with
 the LLBoost paper's search over :math:`T = 1000` draws, and with the convex solver, as
 the number of features :math:`d` grows.
 """
@@ -10,9 +10,9 @@ the number of features :math:`d` grows.
 # %%
 # What to expect
 # --------------
-# The head interpolates :math:`d/4` noiseless Gaussian rows, so its error lies in a null
-# space of :math:`m = 3d/4` dimensions. There are :math:`v = d/4` validation rows. A
-# gain is the share of the head's risk that boosting removes.
+# The model interpolates :math:`d/4` noiseless Gaussian rows, so its error lies in a
+# null space of :math:`m = 3d/4` dimensions. There are :math:`v = d/4` validation rows.
+# A gain is the share of the model's risk that a patch removes.
 #
 # - The convex optimum fits the validation rows too. By Theorem 2 it gains
 #   :math:`v/m = 1/3`, whatever :math:`d` is.
@@ -20,7 +20,7 @@ the number of features :math:`d` grows.
 #   For the best of :math:`T` draws, that shrinks like :math:`2 \log(T) / m`.
 # - The search sees the missing weights only through the validation rows, at a squared
 #   cosine of about :math:`v / (v + m) = 1/4`. So for large :math:`d` it gains about
-#   :math:`c^2 / 4`, with a step of :math:`c/2` times the head's error.
+#   :math:`c^2 / 4`, with a step of :math:`c/2` times the model's error.
 
 import warnings
 
@@ -37,7 +37,7 @@ from skboost.theory import (
     interpolating_solution,
 )
 
-# With few rows, "auto" often keeps the head. That counts here as a gain of 0.
+# With few rows, "auto" often keeps the model. That counts here as a gain of 0.
 warnings.simplefilter("ignore", HeadKeptWarning)
 
 N_DRAWS, N_REPEATS = 1000, 16
@@ -114,7 +114,7 @@ ax.set_xticks(dimensions, dimensions)
 ax.set(
     title="Formulas (lines) and fits (mean ± standard error)",
     xlabel="features, d",
-    ylabel="share of the head's risk removed",
+    ylabel="share of the model's risk removed",
 )
 fig.legend(loc="outside right center")
 plt.show()

@@ -22,7 +22,7 @@ from skboost import FeatureSubspace, LLBoostRegressor
 from skboost.exceptions import HeadKeptWarning
 from skboost.plotting import GammaSearchDisplay, SpectrumDisplay
 
-# Where a split shows no clear gain, "auto" keeps the head. The table counts that too.
+# Where a split shows no clear gain, "auto" keeps the model. The table counts that too.
 warnings.simplefilter("ignore", HeadKeptWarning)
 
 genes = data("dslabs", "tissue_gene_expression").filter(like="x.").to_numpy()
@@ -33,21 +33,21 @@ records, tables = [], []
 for seed in range(4):
     order = np.random.default_rng(seed).permutation(len(y))
     old, new, test = np.split(order, [40, 100])
-    head = Ridge(alpha=10).fit(X[old], y[old])
+    model = Ridge(alpha=10).fit(X[old], y[old])
     auto = LLBoostRegressor(
-        FrozenEstimator(head), protect=FeatureSubspace.from_array(X[old])
+        FrozenEstimator(model), protect=FeatureSubspace.from_array(X[old])
     )
     search = GridSearchCV(auto, grid, cv=4).fit(X[new], y[new])
     tables.append(search.cv_results_["mean_test_score"])
     models = {
-        "the head": head,
+        "the old model": model,
         "tuned LLBoost": search,
         'gamma="auto"': auto.fit(X[new], y[new]),
         "tuned refit": RidgeCV(np.logspace(-1, 3)).fit(X[order[:100]], y[order[:100]]),
     }
-    for name, model in models.items():
-        drift = np.abs(model.predict(X[old]) - head.predict(X[old])).max()
-        records.append((name, model.score(X[test], y[test]), drift))
+    for name, other in models.items():
+        drift = np.abs(other.predict(X[old]) - model.predict(X[old])).max()
+        records.append((name, other.score(X[test], y[test]), drift))
 
 # %%
 # Test R² over the splits, and the largest change of an old prediction. Every gain here
