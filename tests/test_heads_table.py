@@ -144,8 +144,12 @@ CASES = {
         MultiOutputClassifier(LOGISTIC),
     ),
     "multilabel `OneVsRestClassifier`": on("labels", OneVsRestClassifier(LOGISTIC)),
-    "XGBoost, LightGBM, `GradientBoosting*`, `HistGradientBoosting*`": [
+    "XGBoost, LightGBM, CatBoost, `GradientBoosting*`, `HistGradientBoosting*`": [
         *on("values", XGBRegressor(**FEW_TREES), LGBMRegressor(**LIGHTGBM)),
+        (
+            "values",
+            CatBoostRegressor(3, verbose=0, thread_count=1, allow_writing_files=False),
+        ),
         *on(
             "classes",
             ensemble.GradientBoostingClassifier(n_estimators=5, random_state=0),
@@ -154,10 +158,9 @@ CASES = {
             LGBMClassifier(**LIGHTGBM),
         ),
     ],
-    "CatBoost, a tree, a forest": [
+    "a tree, a forest": [
         *on(
             "values",
-            CatBoostRegressor(3, verbose=0, thread_count=1, allow_writing_files=False),
             DecisionTreeRegressor(random_state=0),
         ),
         *on("classes", ensemble.RandomForestClassifier(**FEW_TREES)),

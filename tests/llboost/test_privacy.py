@@ -86,7 +86,8 @@ def test_a_patched_model_holds_only_the_categories_that_its_cuts_use(model):
         new, y + 1, must_fix=np.arange(46) < 1
     )
     assert patched.score(new, y) > 0.5
-    assert b"zed" in pickle.dumps(patched.estimator_)
+    # CatBoost stores hashes, which its own tests look for.
+    assert (b"zed" in pickle.dumps(patched.estimator_)) == hasattr(model, "booster_")
     assert not any(
         mail.encode() in pickle.dumps(patched) for mail in protect["mail"][2:]
     )

@@ -1,5 +1,6 @@
 """CatBoost's models, from all the parameters that they were trained with."""
 
+import copy
 from typing import Any
 
 from scipy.special import logit
@@ -71,3 +72,15 @@ def read(model: Any) -> Objective:
 def raw_scores(model: Any, X: Any) -> Any:
     """Return the sums of the trees."""
     return model.predict(X, prediction_type="RawFormulaVal")
+
+
+def safe_copy(last: Any) -> Any:
+    """Return a deep copy of any last step, which shares a CatBoost model of text.
+
+    CatBoost 1.2.10 crashes the process if a copy of such a model is saved or pickled.
+    """
+    model = getattr(last, "uncorrected", last)
+    has_text = (
+        hasattr(model, "get_text_feature_indices") and model.get_text_feature_indices()
+    )
+    return copy.deepcopy(last, {id(model): model} if has_text else {})

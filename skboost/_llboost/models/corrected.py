@@ -5,6 +5,7 @@ row whose correction is 0 gets the model's own outputs, bit for bit.
 """
 
 from collections.abc import Callable
+from functools import wraps
 from typing import Any, Self, TypeAlias
 
 import numpy as np
@@ -14,7 +15,7 @@ from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
 from sklearn.utils.metaestimators import available_if
 
 from skboost._llboost.core.links import Response
-from skboost._llboost.models.libraries import library_scores
+from skboost._llboost.models.libraries import library_of, library_scores
 from skboost._migrations import MigratesOnLoad
 from skboost._utils.backend import HostArray
 from skboost._utils.containers import ask, count_rows
@@ -24,6 +25,18 @@ from skboost._utils.containers import ask, count_rows
 AnyCorrection: TypeAlias = Callable[[Any], HostArray]
 # Beyond these a float32 probability is 0 or 1, and has no logit.
 SHARES = 1e-38, 1 - 2.0**-25
+
+
+def _also_one_row(method: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
+    """Let a method take a single row as a flat list, if the model is CatBoost's."""
+
+    @wraps(method)
+    def flexible(self: Any, X: Any) -> Any:
+        if library_of(self.uncorrected) == "catboost" and len(np.shape(X)) == 1:
+            return method(self, [list(X)])[0]
+        return method(self, X)
+
+    return flexible
 
 
 class Corrected(MigratesOnLoad, BaseEstimator):
@@ -70,6 +83,7 @@ class CorrectedRegressor(RegressorMixin, Corrected):
         self.scale = scale
         self.keeps_type = keeps_type
 
+    @_also_one_row
     def predict(self, X: ArrayLike) -> HostArray:
         """Return the corrected predictions."""
         old, changes = ask(self.model, "predict", X), self._changes(X)
@@ -147,11 +161,13 @@ class CorrectedClassifier(ClassifierMixin, Corrected):
             or not hasattr(self.model, "decision_function")
         )
     )
+    @_also_one_row
     def decision_function(self, X: ArrayLike) -> HostArray:
         """Return the scores, as a vector for two classes."""
         scores = self.scores(X)
         return scores[:, 0] if scores.shape[1] == 1 else scores
 
+    @_also_one_row
     def predict(self, X: ArrayLike) -> HostArray:
         """Return the class with the highest score."""
         return self.classes_[self.decide(self.scores(X))]
@@ -163,6 +179,7 @@ class CorrectedClassifier(ClassifierMixin, Corrected):
         return scores.argmax(axis=1)
 
     @available_if(lambda self: hasattr(self.model, "predict_proba"))
+    @_also_one_row
     def predict_proba(self, X: ArrayLike) -> HostArray:
         """Return the model's probabilities, their odds scaled by the correction."""
         old = ask(self.model, "predict_proba", X).astype(np.float64)

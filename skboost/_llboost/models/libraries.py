@@ -13,6 +13,7 @@ from sklearn.ensemble import GradientBoostingClassifier, GradientBoostingRegress
 
 from skboost._llboost.core.objectives import Objective
 from skboost._llboost.models import catboost, lightgbm, sklearn, xgboost
+from skboost._llboost.models.catboost_trees import CatBoostWriter
 from skboost._llboost.models.columns import arranged, own_categories
 from skboost._llboost.models.hist_boosting import HistBoostingWriter
 from skboost._llboost.models.lightgbm import LightGBMWriter
@@ -80,6 +81,11 @@ def writer_for(last: Any) -> type[Writer]:
         return XGBoostWriter
     if library == "lightgbm":
         return LightGBMWriter
+    if library_of(own := getattr(last, "uncorrected", last)) == "catboost":
+        # Without a column of numbers, a box would have little but the text to read.
+        text, words = own.get_text_feature_indices(), own.get_cat_feature_indices()
+        if not text or len(text + words) < len(own.feature_names_):
+            return CatBoostWriter
     if isinstance(last, GradientBoostingRegressor | GradientBoostingClassifier):
         return StagesWriter
     return HistBoostingWriter if isinstance(last, sklearn.BINNED) else Writer

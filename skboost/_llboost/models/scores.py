@@ -20,6 +20,7 @@ from skboost._llboost.core.constraints import Outputs
 from skboost._llboost.core.head import Head, encode
 from skboost._llboost.core.links import Link, Response, Sigmoid, Softmax
 from skboost._llboost.models import corrected, linear_models, wrappers
+from skboost._llboost.models.catboost import safe_copy
 from skboost._llboost.models.columns import ColumnReader
 from skboost._llboost.models.libraries import library_of, read_objective
 from skboost._llboost.models.origins import columns_made_from
@@ -122,7 +123,7 @@ class ScoredHead(Head):
         last.correction = correction
         if not own:
             return self.unwrapped.around(last, copier=copy.copy)
-        last.model = copy.deepcopy(last.model)
+        last.model = safe_copy(last.model)
         return self.unwrapped.around(last)
 
     def outputs(self, model: Any, X: Any) -> Iterator[Outputs]:

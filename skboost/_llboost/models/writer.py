@@ -4,7 +4,6 @@ The trees must not tell apart what the model's own format cannot, such as 0 and 
 missing value. So the writer makes the ``TableReader``, before any tree is grown.
 """
 
-import copy
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -14,6 +13,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from skboost._llboost.core.objectives import Layout, Objective
+from skboost._llboost.models.catboost import safe_copy
 from skboost._llboost.models.columns import ColumnReader, likely_meant
 from skboost._llboost.models.tree import AddedTrees, Cut, Tree
 from skboost._migrations import MigratesOnLoad
@@ -99,12 +99,14 @@ class Writer:
     subclass ``is_native``: it writes them into a copy of the model.
     """
 
-    is_native: ClassVar[bool] = False
+    is_native = False
     #: The number of scores a row, which a native writer reads from the model.
     n_outputs: int
     #: Whether the model's stored lists of categories can grow.
     learns_categories: ClassVar[bool] = True
 
+    #: The most cuts that a box should have, if each one makes the file much larger.
+    max_cuts: float = math.inf
     #: The precision in which the added trees will compare values with thresholds.
     dtype: ClassVar[type] = np.float64
 
@@ -166,13 +168,17 @@ class Writer:
         step, reader = _with_only_what_is_cut(step, reader)
         if self.is_native and (written := self.write(step, reader)) is not None:
             return written
-        corrected = copy.deepcopy(plain())
-        corrected.correction = TreeCorrection(reader, step, self.n_outputs)
+        corrected = safe_copy(plain())
+        corrected.correction = self.correction(step, reader)
         return corrected
+
+    def correction(self, step: AddedTrees, reader: TableReader) -> Any:
+        """Return the trees in the form in which they stand beside the model."""
+        return TreeCorrection(reader, step, self.n_outputs)
 
     def copy_of_last(self) -> Any:
         """Return a copy of the model's last step."""
-        return copy.deepcopy(self.last)
+        return safe_copy(self.last)
 
     def other_reading(self, last: Any, rows: Callable[[], Any]) -> HostArray | None:
         """Return the scores that a model's file can also give, if it has two sets."""

@@ -116,7 +116,7 @@ class TreeProblem:
     """Tables with the same columns, of which some are ``categorical``.
 
     ``encoded`` has, for each category that is read as numbers, the columns it fills.
-    The boxes of rules in force are ``reserved``.
+    The boxes of rules in force are ``reserved``. ``max_cuts`` is the writer's.
     """
 
     link: Link
@@ -125,6 +125,7 @@ class TreeProblem:
     categorical: HostArray
     encoded: list[HostArray]
     reserved: list[Box]
+    max_cuts: float
 
 
 class Boosting:

@@ -71,6 +71,8 @@ class Boxes:
         The most boxes that will be drawn.
     reserved : sequence of boxes
         Those of the rules in force.
+    max_cuts : float
+        A box has more cuts than this only where nothing else sets its row apart.
     """
 
     def __init__(
@@ -81,7 +83,9 @@ class Boxes:
         encoded: list[HostArray],
         capacity: int,
         reserved: Sequence[Box],
+        max_cuts: float,
     ) -> None:
+        self._max_cuts = max_cuts
         self._known, self._categorical, self._encoded = known, categorical, encoded
         protected = known[:n_protected]
         self._least, self._most = np.fmin.reduce(protected), np.fmax.reduce(protected)
@@ -118,17 +122,25 @@ class Boxes:
         # A window that a little noise in the value would leave comes last.
         noise = MIN_RELATIVE_WIDTH * np.abs(row) * ~self._discrete
         worth = familiar * np.where(widths < noise, 0.1, 1.0)
-        columns, enough = _choose_columns(outside, worth)
+        if (
+            self._max_cuts < math.inf
+        ):  # shared columns keep boxes apart with no more cuts
+            worth[list(self._spans)] *= 2
+        wanted, enough = _choose_columns(outside, worth)
+        columns = self._affordable(row, {}, wanted)
         windows = self._shrunk(row, columns, widths, outside)
         # A row or two within that noise are better cut off by a novel column.
         twins = ~(distances > np.nan_to_num(noise))[:, familiar].any(axis=1)
         others = ~twins if twins.mean() <= MAX_TWIN_SHARE else slice(None)
         self._cut_off(row, self._sample[others], windows, widths, familiar)
         if not enough:
-            for column in np.flatnonzero(usable & novel)[: MAX_WINDOWS - len(columns)]:
+            wanted = np.flatnonzero(usable & novel).tolist()[
+                : MAX_WINDOWS - len(columns)
+            ]
+            for column in self._affordable(row, windows, wanted):
                 # Nothing tells how close together such rows lie, so it is narrow.
                 least = np.fmax(widths[column] / 4, noise[column])
-                windows[int(column)] = min(widths[column], least)
+                windows[column] = min(widths[column], least)
         for allowed in usable, np.ones_like(usable):
             if self._cut_off(row, self._known, windows, widths, allowed):
                 break
@@ -149,6 +161,7 @@ class Boxes:
         widths, usable = self._widths(row, distances), self._usable(row)
         order = np.argsort((distances < widths).sum(axis=0), kind="stable").tolist()
         more = [j for j in order if usable[j] and j not in windows][:n_more]
+        more = self._affordable(row, windows, more) if n_more else more
         inner = windows | {j: widths[j] for j in more}
         narrow = {j: factor * width for j, width in inner.items() if usable[j]}
         kept = (
@@ -157,6 +170,14 @@ class Boxes:
             if pair[0].column not in narrow or pair in self._borders
         )
         return (*self._cuts(row, narrow), *kept)
+
+    def _affordable(
+        self, row: HostArray, windows: Windows, columns: list[int]
+    ) -> list[int]:
+        """Return as many of the columns, in order, as a box has cuts left for."""
+        n_cuts = np.where(self._categorical | np.isnan(row), 1, 2)
+        totals = n_cuts[list(windows)].sum() + np.cumsum(n_cuts[columns])
+        return columns[: np.count_nonzero(totals <= self._max_cuts)]
 
     def _distances(self, row: HostArray, others: HostArray) -> HostArray:
         """Return (n_others, n_columns); another category or one NaN is infinite."""
@@ -222,6 +243,9 @@ class Boxes:
             n_removed = np.arange(len(some), 0, -1)[:, None]
             worth = np.minimum(some / widths, 1) ** 2 * n_removed * allowed
             worth[:, list(windows)] *= 2  # a rule of fewer columns is easier to read
+            best, own = int(worth.max(axis=0).argmax()), list(windows)
+            if not self._affordable(row, windows, [best]) and worth[:, own].any():
+                worth[:, np.setdiff1d(range(len(row)), own)] = 0
             rank, column = map(int, np.unravel_index(worth.argmax(), worth.shape))
             windows[column] = min(some[rank, column], widths[column])
             distances = distances[distances[:, column] < windows[column]]
@@ -250,6 +274,11 @@ class Boxes:
             apart = cut.categories or math.isnan(own)
             return 1.0 if apart else abs(cut.threshold - own) / widths[cut.column]
 
+        def merit(face: tuple[Cut, bool]) -> float:
+            column = face[0].column
+            is_free = column in windows or self._affordable(row, windows, [column])
+            return room(face) if is_free else 1e-3 * min(room(face), 1.0)
+
         box = self._cuts(row, windows)
         others = np.arange(self._n_reserved, len(self._boxes))
         while len(others := self._meeting(box, others)):
@@ -259,7 +288,7 @@ class Boxes:
                 for cut, right in self._boxes[others[0]]
                 if cut.goes_right(row[cut.column]) != right
             )
-            column = (face := max(faces, key=room))[0].column
+            column = (face := max(faces, key=merit))[0].column
             limit = min(room(face), 1.0) * widths[column]
             windows[column] = min(windows.get(column, limit), limit)
             box, others = self._cuts(row, windows), others[1:]
@@ -417,7 +446,12 @@ class Fixer:
         self._known = np.asfortranarray(np.vstack(known))
         kinds = problem.categorical, problem.encoded
         self._boxes = Boxes(
-            self._known, len(known[0]), *kinds, len(table), problem.reserved
+            self._known,
+            len(known[0]),
+            *kinds,
+            len(table),
+            problem.reserved,
+            problem.max_cuts,
         )
         self._shapes: dict[int, BoxTree] = {}
 

@@ -50,7 +50,7 @@ class TreesHead(ScoredHead):
         super().__init__(model, new.X, protected.X, floored=True)
         self.ignore(settings.ignore_columns, new.X)
         self._writer = writer_for(last := self.unwrapped.last)(last, self.objective)
-        self._writer.n_outputs = self.n_outputs
+        self._writer.n_outputs, self.max_cuts = self.n_outputs, self._writer.max_cuts
         old, inputs = (self.unwrapped.transform(each.X) for each in (protected, new))
         columns = ColumnReader.fit(self._writer.layout(), old, inputs)
         columns.check_any_free()

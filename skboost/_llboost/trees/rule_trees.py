@@ -140,8 +140,9 @@ def _made_up_rows(columns: ColumnReader) -> Any:
         rows[:, list(columns.categories)] = "" if columns.layout.as_text else np.nan
     if not columns.names:
         return rows
+    words = object if columns.layout.as_text else "category"
     types = {
-        name: "category" if j in columns.categories else float
+        name: words if j in columns.categories else float
         for j, name in enumerate(columns.names)
     }
     return import_module("pandas").DataFrame(rows, columns=columns.names).astype(types)

@@ -70,7 +70,12 @@ class TreesSolver(Solver):
         )
         reserved = [each.box for each in self.head.in_force.rounds]
         self.problem = TreeProblem(
-            job.link, learned, self._protected(old), *kinds, reserved
+            job.link,
+            learned,
+            self._protected(old),
+            *kinds,
+            reserved,
+            self.head.max_cuts,
         )
         self._rounds: list[Round] = []
         if reserved:
