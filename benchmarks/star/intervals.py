@@ -2,7 +2,7 @@
 
 Usage: python -m benchmarks.star.intervals FOLDER
 
-It shares FOLDER with defaults.py, and needs ``pip install mapie``.
+It shares FOLDER with defaults.py. MAPIE comes with the ``bench`` extra.
 """
 
 import sys
@@ -16,11 +16,7 @@ from scipy.stats import gmean
 from sklearn.ensemble import HistGradientBoostingRegressor
 from sklearn.model_selection import KFold
 
-from benchmarks._common.report import (
-    mean_and_spread,
-    print_header,
-    print_row,
-)
+from benchmarks._common.report import mean_and_spread, print_header, print_row
 from benchmarks.star.defaults import measure
 from benchmarks.star.results import cached, gmean_and_spread, judge_intervals
 from benchmarks.star.tables import FURTHER, REGRESSION, seeds_of

@@ -55,6 +55,12 @@ def predictor(model):
     return model.predict_proba if is_classifier(model) else model.predict
 
 
+def trees_in_use(model):
+    """Count the trees that ``predict`` reads. It skips a member of weight 0."""
+    n_rounds, n_series, _ = model.estimators_[4].arrays.values.shape
+    return f"{n_rounds * n_series if model.weights_[4] else 0:,}"
+
+
 def fit_and_time(name):
     """Return a pickled ensemble, many rows, its predictions, and their seconds."""
     table = TABLES[name]
@@ -103,7 +109,7 @@ def one_row_seconds(model, table):
 def tables():
     """One row of a DataFrame, and 100,000 rows drawn from the test rows."""
     columns = "one row, ms", "/ CatBoost's", "100,000 rows, s", "/ 0.1.0's"
-    print_header("table", *columns, "pickle / 0.1.0's", "relative difference")
+    print_header("table", "trees", *columns, "pickle / 0.1.0's", "relative difference")
     ratios = []
     with TemporaryDirectory() as folder:
         archive = Path(folder, "release.tar")
@@ -120,9 +126,10 @@ def tables():
             ratios.append([one / of_catboost, many / before, size])
             cells = 1000 * one, one / of_catboost, many, many / before, size
             difference /= np.abs(expected).max()
-            print_row(name, *(f"{cell:.2f}" for cell in cells), f"{difference:.0e}")
+            cells = (f"{cell:.2f}" for cell in cells)
+            print_row(name, trees_in_use(model), *cells, f"{difference:.0e}")
     one, many, size = (f"{mean:.2f}" for mean in gmean(ratios))
-    print_row("geometric mean", "", one, "", many, size, "")
+    print_row("geometric mean", "", "", one, "", many, size, "")
 
 
 def extremes():
@@ -138,21 +145,24 @@ def extremes():
         ),
         "100 classes": (StarEnsembleClassifier, make_classification, 20_000, classes),
     }
-    print_header("", "first call, ms", "rows", "seconds", "MB", "pickle, MB")
+    columns = "trees in use", "first call, ms", "rows", "seconds", "MB", "pickle, MB"
+    print_header("", *columns)
     for name, (kind, make, n_rows, settings) in problems.items():
         X, y = make(n_rows, random_state=0, **settings)
         stored = pickle.dumps(kind(random_state=0).fit(X[:2000], y[:2000]))
-        predict = predictor(pickle.loads(stored))
-        first, start = cpu_seconds(predict, X[:1]), time.process_time()
+        model = pickle.loads(stored)
+        predict = predictor(model)
+        first = cpu_seconds(predict, X[:1])
         peak = peak_bytes(partial(predict, X)) - n_rows * predict(X[:1]).nbytes
-        spent = time.process_time() - start
-        cells = (
+        print_row(
+            name,
+            trees_in_use(model),
             f"{1000 * first:.0f}",
             f"{n_rows:,}",
-            f"{spent:.1f}",
+            f"{cpu_seconds(predict, X):.1f}",
             f"{peak / 1e6:.0f}",
+            f"{len(stored) / 1e6:.1f}",
         )
-        print_row(name, *cells, f"{len(stored) / 1e6:.1f}")
 
 
 if __name__ == "__main__":

@@ -5,10 +5,7 @@ CatBoost and RealMLP (``pytabkit``) come with the ``bench`` extra.
 
 import numpy as np
 from sklearn import ensemble, linear_model
-from sklearn.compose import (
-    make_column_selector,
-    make_column_transformer,
-)
+from sklearn.compose import make_column_selector, make_column_transformer
 from sklearn.impute import SimpleImputer
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import FunctionTransformer, OneHotEncoder, StandardScaler

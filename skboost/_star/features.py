@@ -82,7 +82,7 @@ class NetFeatures(MigratesOnLoad):
         many = np.flatnonzero(self.categorical & (distinct >= MAX_INDICATORS))
         self.target_encoding, encoded = TargetEncoding.fit(sample, many)
         self.ramp_columns, self.ramp_edges = _find_ramps(self._scores(X))
-        features = self._join(X, encoded)
+        features = self._join(X, encoded).copy()  # training reads whole rows
         self.centre = features.mean(axis=0)
         self.n_plain = len(self.centre) - len(self.ramp_columns)
         features -= self.centre
@@ -102,26 +102,30 @@ class NetFeatures(MigratesOnLoad):
         return features
 
     def _join(self, X: Array, encoded: Array) -> Array:
-        """Return the features before centring, given the mean targets."""
-        scores = self._scores(X)
-        start, end = self.ramp_edges.T
-        ramps = scores[:, self.ramp_columns]
+        """Return the features before centring, given the mean targets.
+
+        They are built with one feature in each row of memory, and transposed at the
+        end. In the other order, joining the blocks takes as long as computing them.
+        """
+        scores = self._scores(X).T
+        start, end = self.ramp_edges.T[:, :, None]
+        ramps = scores[self.ramp_columns]
         ramps -= start
         ramps /= end - start
         np.clip(ramps, 0, 1, out=ramps)
         ramps *= self.ramp_height
         binary = np.clip((X[:, self.binary] - self.low) / (self.high - self.low), 0, 1)
-        binary = INDICATOR_HEIGHT * np.where(np.isnan(binary), 0.5, binary)
-        blocks = [np.isnan(X[:, self.has_missing])]
+        binary = INDICATOR_HEIGHT * np.where(np.isnan(binary), 0.5, binary).T
+        blocks = [np.isnan(X.T[self.has_missing])]
         categories = np.fmin(X.T[self.categorical], np.inf)  # NaN becomes inf
         for column, (codes, position) in zip(categories, self.levels, strict=True):
             place = codes[:-1].searchsorted(column)
             chosen = np.where(codes[place] == column, position[place], -1)
-            blocks.append(chosen[:, None] == np.arange(position.max() + 1))
+            blocks.append(chosen == np.arange(position.max() + 1)[:, None])
         clipped = scores / np.hypot(1, scores / CLIP)
-        constant = np.zeros((len(X), 1))  # a table of constants needs an input too
-        indicators = INDICATOR_HEIGHT * np.hstack(blocks)
-        return np.hstack([clipped, binary, indicators, constant, encoded, ramps])
+        constant = np.zeros((1, len(X)))  # a table of constants needs an input too
+        indicators = INDICATOR_HEIGHT * np.vstack(blocks)
+        return np.vstack([clipped, binary, indicators, constant, encoded.T, ramps]).T
 
     def _scores(self, X: Array) -> Array:
         """Return (n_rows, n_numeric) standard scores; the median fills NaN."""

@@ -188,6 +188,10 @@ def cases_of_format_3():
     return found | {
         "holdout": booster(LogisticRegression(), X, positive, **unseen),
         "star of trees": star(skboost.StarEnsembleRegressor, VALUES, trees=True),
+        # So many rows give the intervals trees of their own.
+        "star of many rows": star(
+            skboost.StarEnsembleRegressor, X[:, ::15].ravel(), rows=X.reshape(400, 15)
+        ),
         "star of classes and trees": star(
             skboost.StarEnsembleClassifier, labels, rows=table, trees=True
         ),

@@ -1,16 +1,19 @@
 """A fitted default ensemble is plain state, and predicts in blocks without torch."""
 
 import io
+import os
 import pickle
 import subprocess
 import sys
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import polars as pl
 import pytest
+import sklearn
 import skops.io
 import torch
 from nets import VALUES, X
@@ -58,6 +61,23 @@ def test_a_pickle_predicts_where_torch_is_absent(models):
     command = [sys.executable, "-c", WITHOUT_TORCH]
     answer = subprocess.check_output(command, input=pickle.dumps((*models, TABLE)))
     assert_array_equal(pickle.loads(answer), outputs(models))
+
+
+def test_a_pickle_predicts_under_another_version_of_scikit_learn(models):
+    # `make test-oldest` puts an old version on PYTHONPATH. The child goes without.
+    settings = os.environ | {"PYTHONPATH": str(Path(__file__).parents[2])}
+
+    def run(code, given=None):
+        command = [sys.executable, "-W", "error::UserWarning", "-c", code]
+        return subprocess.check_output(command, input=given, env=settings)
+
+    theirs = run(
+        "from importlib.metadata import version; print(version('scikit-learn'))"
+    )
+    if theirs.decode().strip() == sklearn.__version__:
+        pytest.skip("It needs two versions, as `make test-oldest` has.")
+    answer = run(WITHOUT_TORCH, pickle.dumps((*models, TABLE)))
+    assert_allclose(pickle.loads(answer), outputs(models), rtol=1e-10)
 
 
 def test_a_pickle_names_no_class_of_scikit_learn(models):
