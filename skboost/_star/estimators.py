@@ -105,7 +105,8 @@ class BaseStarEnsemble(MigratesOnLoad, MetaEstimatorMixin, BaseEstimator, ABC):
         y : array-like of shape (n_samples,) or (n_samples, n_outputs)
             The targets. Only a regressor takes several columns.
         sample_weight : array-like of shape (n_samples,), default=None
-            How much each row counts, in training and in the choice of the weights.
+            Multiplies each row's loss, in training and in the choice of the weights.
+            Rows of weight 0 are left out.
         groups : array-like of shape (n_samples,), default=None
             Rows of one group are held out together, and count once for an interval. A
             splitter is handed them, and must keep them whole.
@@ -292,7 +293,7 @@ class StarEnsembleRegressor(RegressorMixin, BaseStarEnsemble):
         on the rows that they hold out. One split alone is a validation set. None fits
         the weights on the training rows. "auto" is 5 for the default net, and None for
         your own. It is also None for frozen members, ``weights`` other than "learned",
-        or fewer than 25 independent rows.
+        or fewer than 25 independent rows. Fewer than 5 groups get one fold each.
     trees : bool or "auto", default="auto"
         Whether the last of the ``n_members`` is boosted trees, fitted in the same
         folds. "auto" is True for the default net with folds and more than one member,
@@ -380,7 +381,7 @@ class StarEnsembleRegressor(RegressorMixin, BaseStarEnsemble):
         prediction. A higher ``coverage`` gives intervals that contain the lower one's.
 
         **Only measured:** the coverage of new rows like those in ``fit``, which the
-        :doc:`benchmarks </star-benchmarks>` find close to ``coverage``. It is no
+        :doc:`benchmarks </evidence-star>` find close to ``coverage``. It is no
         conformal guarantee, since new rows are predicted by the mean of all folds,
         and the held-out rows also chose the weights. It is a mean over rows, holds for
         each output by itself, and says nothing of one row, or of shifted data.
