@@ -40,7 +40,7 @@ picture: docs
 test-oldest: .venv/dev.stamp
 	$(BIN)/python -m pip install --quiet --upgrade --no-deps --target .venv/oldest \
 		scikit-learn==1.6.0 scipy==1.14.1 numpy==2.1.3 \
-		lightgbm==4.6.0 $(XGBOOST)==2.1.4
+		lightgbm==4.6.0 $(XGBOOST)==2.1.4 catboost==1.2.8
 	PYTHONPATH=$(CURDIR)/.venv/oldest $(PYTEST) -W "ignore:Passing a non-Collection iterable" \
 		-W "ignore:X does not have valid feature names, but LGBM"
 

@@ -1,4 +1,4 @@
-"""Each objective in the table of docs/heads.md is served, warned of or refused."""
+"""Each objective in the table of docs/models.md is served, warned of or refused."""
 
 import re
 import warnings
@@ -19,7 +19,7 @@ from xgboost.core import XGBoostError
 from skboost import LLBoostClassifier, LLBoostRegressor
 from skboost._llboost.models import libraries
 
-PAGE = Path(__file__).parents[1] / "docs" / "heads.md"
+PAGE = Path(__file__).parents[1] / "docs" / "models.md"
 LIBRARIES = "sklearn", "xgboost", "lightgbm", "catboost"
 X = np.random.default_rng(0).uniform(size=(60, 2))
 VALUES, CLASSES = 0.1 + X[:, 0] / 4, np.digitize(X[:, 0], [0.3, 0.6])

@@ -1,4 +1,4 @@
-"""Each row of the table in docs/heads.md says what happens to those models."""
+"""Each row of the table in docs/models.md says what happens to those models."""
 
 from functools import cache
 from pathlib import Path
@@ -42,7 +42,7 @@ from skboost import (
 
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
 
-PAGE = Path(__file__).parents[1] / "docs" / "heads.md"
+PAGE = Path(__file__).parents[1] / "docs" / "models.md"
 OLD, NEW = slice(24), slice(24, None)
 X = np.random.default_rng(0).uniform(size=(120, 40))
 TARGETS = {
