@@ -119,6 +119,15 @@ class Backend:
         """Fetch an array from the device."""
         return to_host(array)
 
+    def take(self, array: Array, rows: HostArray) -> Array:
+        """Return some rows of an array on the device."""
+        return self.xp.take(array, self.asarray(rows, "int64"), axis=0)
+
+    def float_type(self, data: Any) -> str:
+        """Name the type to compute in, for a matrix on the host or on this device."""
+        xp = self.xp if self.owns(data) else np
+        return "float32" if data.dtype == xp.float32 else "float64"
+
     def zeros(self, *shape: int, dtype: str = "float64") -> Array:
         """Return zeros on the device."""
         return self.xp.zeros(shape, dtype=getattr(self.xp, dtype), device=self.device)

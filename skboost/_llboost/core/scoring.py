@@ -9,7 +9,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, Protocol, Self, TypeAlias
+from typing import Any, Self, TypeAlias
 
 import numpy as np
 from sklearn import config_context
@@ -127,15 +127,6 @@ def _neg_log_loss(
     losses = link.loss(outputs, backend.asarray(targets), backend.xp)[0]
     most = -float(np.log(np.finfo(np.float64).eps))  # as scikit-learn clips
     return -backend.xp.minimum(losses, most) @ backend.asarray(shares)
-
-
-class Scoring(Protocol):
-    """A scorer as solvers see it: ``metric`` is its batched form, if it has one."""
-
-    metric: Metric | None
-
-    def of_perturbation(self, perturbation: HostArray) -> float:
-        """Score the head plus a perturbation of shape (n_outputs, n_features)."""
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 from tqdm.auto import tqdm
@@ -21,9 +21,10 @@ from skboost._llboost.core.refusals import refuse
 from skboost._llboost.core.scoring import Accuracy, Metric, SquaredError
 from skboost._llboost.linear import screens
 from skboost._llboost.linear.adapters import as_matrix
-from skboost._llboost.linear.problem import PenalisedRows
+from skboost._llboost.linear.problem import PenalisedRows, Problem
 from skboost._llboost.linear.solver import WeightsSolver, within
-from skboost._utils.backend import Array
+from skboost._llboost.linear.subspace import SearchSpace
+from skboost._utils.backend import Array, HostArray
 from skboost._utils.blocks import BLOCK_ENTRIES, block_slices
 from skboost._utils.design_matrix import DesignMatrix
 from skboost._utils.groups import merge_copies
@@ -49,25 +50,24 @@ class RandomSolver(WeightsSolver):
         super().__init__(job)
 
     def learn(self) -> Patch:
-        job, settings, space = self.job, self.job.settings, self.coordinates.space
+        job, space = self.job, self.coordinates.space
         assert space is not None
-        adapt = job.gamma is None
-        start = job.gamma or self.head.scale or 1 / math.sqrt(space.n_features)
         with tqdm(
             desc="LLBoost",
-            total=None if adapt else settings.n_candidates,
+            total=None if job.gamma is None else job.settings.n_candidates,
             unit=" candidates",
-            disable=not settings.verbose,
+            disable=not job.settings.verbose,
         ) as bar:
-            search = screens.RandomSearch(self.problem, space, job.judge, bar.update)
-            winner = solve_random(search, start, settings.n_candidates, adapt=adapt)
-        step = job.backend.fetch(winner.perturbation)
-        return Patch(
-            None if step is None else within(step, winner.gamma),
-            gamma=winner.gamma,
-            trials=list(zip(winner.gammas, winner.scores, strict=True)),
-            n_iter=len(winner.gammas),
-        )
+            search = RandomSearch(job, self.problem, space, bar)
+            start = job.gamma or self.head.scale or 1 / math.sqrt(space.n_features)
+            rounds = {start: search.run(start)} if job.gamma else search.walk(start)
+        gamma = _leader(rounds)
+        step = job.backend.fetch(rounds[gamma][1]())
+        step = None if step is None else within(step, gamma)
+        # A round has no score if every candidate flipped a protected row.
+        scores = sorted((radius, score) for radius, (score, _) in rounds.items())
+        trials = [(r, math.nan if score == -math.inf else score) for r, score in scores]
+        return Patch(step, gamma=gamma, trials=trials, n_iter=len(rounds))
 
     def _protected(self) -> PenalisedRows | None:
         job, rows = self.job, self.head.protected
@@ -83,216 +83,197 @@ class RandomSolver(WeightsSolver):
 
 
 @dataclass(frozen=True)
-class Winner:
-    """The best gamma and its perturbation, if any; then each gamma's best score."""
+class Candidate:
+    """A score, and the point of the unit sphere that has it.
 
-    gamma: float
-    perturbation: Array | None
-    gammas: list[float]
-    scores: list[float]
+    ``point`` has the coordinates in the search space, of shape (n_outputs, size), and
+    ``remainder`` is the length of all the others.
+    """
+
+    score: float
+    point: Array
+    remainder: float = 0.0
 
 
-def solve_random(
-    search: screens.RandomSearch, gamma: float, n_candidates: int, *, adapt: bool
-) -> Winner:
-    """Search the sphere of radius ``gamma``; ``adapt`` also doubles and halves it."""
-    rounds = {gamma: _search(search, gamma, n_candidates)}
+class RandomSearch:
+    """Finds the best of ``n_candidates`` uniform draws from a sphere.
 
-    def leader() -> float:
-        return max(sorted(rounds), key=lambda radius: rounds[radius][0])
+    The problem's features are formed in ``space``, and its new rows' groups are their
+    exact copies. Its only constraint is that any protected rows keep their labels.
+    The progress ``bar`` counts the candidates.
+    """
 
-    def walk(factor: float, n_steps: int) -> None:
-        falls = 0
-        for step in range(1, n_steps + 1):
-            radius = gamma * factor**step
-            rounds[radius] = _search(search, radius, n_candidates)
-            falls = falls + 1 if rounds[radius][0] < rounds[leader()][0] else 0
-            if falls == PATIENCE:
+    def __init__(
+        self, job: Job, problem: Problem, space: SearchSpace, bar: Any
+    ) -> None:
+        self.problem, self.space, self.progress = problem, space, bar.update
+        self.judge, self.n_candidates = job.judge, job.settings.n_candidates
+        self.backend, self.xp, self.new = job.backend, job.backend.xp, problem.new
+        self.n_outputs = len(self.new.scores)
+        self.n_dimensions = n_dimensions = self.n_outputs * space.n_features
+        self._zero = job.backend.zeros(self.n_outputs, space.size)
+        rows = self.new.features.matrix
+        if problem.protected is not None:
+            rows = self.xp.concat([rows, problem.protected.features.matrix])
+        self._flippable = partial(screens.FlippableRows, problem, rows, n_dimensions)
+
+    def walk(self, start: float) -> dict[float, BestDraw]:
+        """Double the radius until the score falls. If none gains, halve it instead."""
+        rounds = {start: self.run(start)}
+        for factor, n_steps in (2.0, MAX_DOUBLINGS), (0.5, MAX_HALVINGS):
+            falls = 0
+            for radius in (start * factor**step for step in range(1, n_steps + 1)):
+                rounds[radius] = self.run(radius)
+                is_lower = rounds[radius][0] < rounds[_leader(rounds)][0]
+                if (falls := falls + 1 if is_lower else 0) == PATIENCE:
+                    break
+            if _leader(rounds) != start:
                 break
+        return rounds
 
-    if adapt:
-        walk(2.0, MAX_DOUBLINGS)
-        if leader() == gamma:
-            walk(0.5, MAX_HALVINGS)
-    radii = sorted(rounds)
-    # A round has no score if every candidate flipped a protected row.
-    scores = [score if (score := rounds[r][0]) > -math.inf else math.nan for r in radii]
-    return Winner(leader(), rounds[leader()][1](), radii, scores)
+    def run(self, gamma: float) -> BestDraw:
+        """Search the sphere of this radius, in the fastest way that the scorer has."""
+        if (metric := self.judge.metric) is None:
+            return self._one_by_one(gamma)
+        if isinstance(metric, Accuracy):
+            best = self._screened(metric, gamma)
+        else:
+            best = self._in_blocks(metric, gamma)
+        return best.score, partial(self._lift, best, gamma)
 
+    def _screened(self, metric: Accuracy, gamma: float) -> Candidate:
+        """Return the first best of the candidates, or zero if none beats the head."""
+        rows = self._flippable(gamma, metric.labels, metric.credit)
+        best, total = Candidate(0.0, self._zero), float(metric.credit.sum())
+        if rows.on_offer == 0:
+            self.progress(self.n_candidates)
+            return replace(best, score=rows.baseline / total)
 
-def _search(search: screens.RandomSearch, gamma: float, n_candidates: int) -> BestDraw:
-    metric = search.scoring.metric
-    if metric is None:
-        return _search_one_by_one(search, gamma, n_candidates)
-    if isinstance(metric, Accuracy):
-        best = search_accuracy(search, metric, gamma, n_candidates)
-    else:
-        best = _search_in_blocks(search, metric, gamma, n_candidates)
-    return best.score, partial(_lift, search, best)
+        screen = rows.screen()
+        # Sums of unequal credits round, and rounding must not break a tie.
+        tie = 1e-4 * float(metric.credit.mean())
+        width = self.n_outputs * max(self.space.size, screens.ROWS_PER_BLOCK)
+        most = max(1, BLOCK_ENTRIES // width)
+        for start in range(0, self.n_candidates, screen.block_size):
+            n_drawn = min(screen.block_size, self.n_candidates - start)
+            survivors = screen.draw(n_drawn, best.score + tie)
+            # A better best rules out more, so begin with small batches.
+            waiting, size = np.arange(len(survivors.bounds)), 4
+            while len(waiting):
+                points, remainders = screen.complete(survivors, waiting[:size])
+                gains = rows.gains(points, best.score + tie)
+                top = int(np.argmax(gains >= gains.max() - tie))
+                if gains[top] > best.score + tie:
+                    best = self._pick(top, gains, points, remainders)
+                waiting, size = waiting[size:], min(2 * size, most)
+                waiting = waiting[survivors.bounds[waiting] > best.score + tie]
+            self.progress(n_drawn)
+        return replace(best, score=(rows.baseline + best.score) / total)
 
+    def _in_blocks(self, metric: Metric, gamma: float) -> Candidate:
+        """Score every candidate, but draw only the coordinates that move new rows."""
+        xp, size = self.xp, self.space.size
+        if isinstance(metric, SquaredError):
+            score, width = self._quadratic_scorer(metric, gamma), size
+        else:
+            score, width = self._output_scorer(metric, gamma), len(self.new.groups)
+        best, keeps_labels = Candidate(-math.inf, self._zero), self._label_test(gamma)
+        for block in block_slices(self.n_candidates, 8 * self.n_outputs * width):
+            points, remainders = self._draw(block, self.n_outputs * size)
+            scores = score(points)
+            if keeps_labels is not None:
+                allowed = self.backend.asarray(keeps_labels(points), "bool")
+                scores = xp.where(allowed, scores, xp.full_like(scores, -math.inf))
+            if float(scores[top := int(xp.argmax(scores))]) > best.score:
+                best = self._pick(top, scores, points, remainders)
+            self.progress(block.stop - block.start)
+        return best
 
-def _search_in_blocks(
-    search: screens.RandomSearch, metric: Metric, gamma: float, n_candidates: int
-) -> screens.Candidate:
-    """Draw only the coordinates that affect the new rows."""
-    backend, xp, space = search.backend, search.backend.xp, search.space
-    n_outputs, n_rows = search.new.scores.shape
-    if isinstance(metric, SquaredError):
-        score, width = _quadratic_scorer(search, metric, gamma), space.size
-    else:
-        score, width = _output_scorer(search, metric, gamma), n_rows
+    def _one_by_one(self, gamma: float) -> BestDraw:
+        """Form every candidate whole, for a scorer that may look at any part of it."""
+        xp, space, keeps_labels = self.xp, self.space, self._label_test(gamma)
+        best_score, best = -math.inf, None
 
-    guard = _guard(search, gamma)
-    best = screens.Candidate(-math.inf, backend.zeros(n_outputs, space.size), 0.0)
-    for block in block_slices(n_candidates, 8 * n_outputs * width):
-        size = block.stop - block.start
-        points, remainders = screens.reveal(
-            backend.zeros(size, dtype="float32") + 1,
-            n_outputs * space.size,
-            n_outputs * space.n_features,
-            backend,
-        )
-        points = xp.reshape(points, (size, n_outputs, -1))
-        scores = score(points)
-        if guard is not None:
-            allowed = backend.asarray(guard.gains(points, -0.5) == 0, "bool")
-            scores = xp.where(allowed, scores, xp.full_like(scores, -math.inf))
-        top = int(xp.argmax(scores))
-        if float(scores[top]) > best.score:
-            coordinates = gamma * xp.astype(points[top, ...], xp.float64)
-            best = screens.Candidate(
-                float(scores[top]), coordinates, gamma * float(remainders[top])
-            )
-        search.progress(size)
-    return best
+        def allowed(step: Array) -> bool:
+            point = xp.astype(space.basis.coordinates(step) / gamma, xp.float32)
+            return keeps_labels is None or keeps_labels(point[None, ...])[0]
 
+        for block in block_slices(self.n_candidates, 8 * self.n_dimensions):
+            points = xp.astype(self._draw(block, self.n_dimensions)[0], xp.float64)
+            points = xp.reshape(points, (-1, space.n_features))
+            points = gamma * space.subspace.remove_from(points)
+            for start in range(0, points.shape[0], self.n_outputs):
+                step = points[start : start + self.n_outputs, :]
+                score = self.judge.of_perturbation(self.backend.to_host(step))
+                if score > best_score and allowed(step):
+                    best_score, best = score, xp.asarray(step, copy=True)
+                self.progress(1)
+        return best_score, lambda: best
 
-def _quadratic_scorer(
-    search: screens.RandomSearch, metric: SquaredError, gamma: float
-) -> Metric:
-    """Score points of the unit sphere through the rows' second moments alone."""
-    backend, xp, features = (
-        search.backend,
-        search.backend.xp,
-        search.new.features.matrix,
-    )
-    weighted = features * metric.shares[:, None]
-    errors = backend.asarray(search.new.scores) - metric.targets
-    constant = errors**2 @ metric.shares
-    unit = float(xp.max(constant)) or 1.0  # keeps squares within float32's range
-    linear = xp.astype(2 * gamma / unit * errors @ weighted, xp.float32)
-    matrix = xp.astype(gamma**2 / unit * weighted.T @ features, xp.float32)
+    def _quadratic_scorer(self, metric: SquaredError, gamma: float) -> Metric:
+        """Score points of the unit sphere through the rows' second moments alone."""
+        backend, xp, features = self.backend, self.xp, self.new.features.matrix
+        weighted = features * metric.shares[:, None]
+        errors = backend.asarray(self.new.scores) - metric.targets
+        constant = errors**2 @ metric.shares
+        unit = float(xp.max(constant)) or 1.0  # keeps squares within float32's range
+        linear = xp.astype(2 * gamma / unit * errors @ weighted, xp.float32)
+        matrix = xp.astype(gamma**2 / unit * weighted.T @ features, xp.float32)
 
-    def score(points: Array) -> Array:
-        change = xp.vecdot(points, backend.times(points, matrix) + linear)
-        return metric.summarise(constant + unit * xp.astype(change, xp.float64))
+        def score(points: Array) -> Array:
+            change = xp.vecdot(points, backend.times(points, matrix) + linear)
+            return metric.summarise(constant + unit * xp.astype(change, xp.float64))
 
-    return score
+        return score
 
+    def _output_scorer(self, metric: Metric, gamma: float) -> Metric:
+        """Score points of the unit sphere by the outputs that they give."""
+        backend, xp, new = self.backend, self.xp, self.new
+        # Copies of a row are computed once, so that rounding cannot rank them.
+        first = np.unique(new.groups, return_index=True)[1]
+        distinct = backend.take(new.features.matrix, first)
+        matrix = xp.astype(gamma * distinct.T, xp.float32)
+        old, groups = backend.asarray(new.scores), backend.asarray(new.groups, "int64")
 
-def _output_scorer(
-    search: screens.RandomSearch, metric: Metric, gamma: float
-) -> Metric:
-    """Score points of the unit sphere by the outputs that they give."""
-    backend, xp, features = (
-        search.backend,
-        search.backend.xp,
-        search.new.features.matrix,
-    )
-    # Copies of a row are computed once, so that rounding cannot rank them.
-    first = backend.asarray(np.unique(search.new.groups, return_index=True)[1], "int64")
-    matrix = xp.astype(gamma * xp.take(features, first, axis=0).T, xp.float32)
-    outputs = backend.asarray(search.new.scores)
-    groups = backend.asarray(search.new.groups, "int64")
+        def score(points: Array) -> Array:
+            return metric(old + xp.take(backend.times(points, matrix), groups, axis=2))
 
-    def score(points: Array) -> Array:
-        return metric(outputs + xp.take(backend.times(points, matrix), groups, axis=2))
+        return score
 
-    return score
+    def _draw(self, block: slice, width: int) -> tuple[Array, Array]:
+        """Return ``width`` coordinates of each point in a block, and the length left.
 
+        The shapes are (n_points, n_outputs, width / n_outputs) and (n_points,).
+        """
+        radii = screens.unit_radii(block.stop - block.start, self.backend)
+        points, left = screens.reveal(radii, width, self.n_dimensions, self.backend)
+        return self.xp.reshape(points, (radii.shape[0], self.n_outputs, -1)), left
 
-def _search_one_by_one(
-    search: screens.RandomSearch, gamma: float, n_candidates: int
-) -> BestDraw:
-    """Form every candidate whole, for a scorer that may look at any part of it."""
-    backend, xp, space = search.backend, search.backend.xp, search.space
-    n_outputs = search.new.scores.shape[0]
-    n_dimensions = n_outputs * space.n_features
-    best_score, best, guard = -math.inf, None, _guard(search, gamma)
+    def _pick(self, i: int, scores: Array, points: Array, left: Array) -> Candidate:
+        point = self.xp.astype(points[i, ...], self.xp.float64)
+        return Candidate(float(scores[i]), point, float(left[i]))
 
-    def allowed(perturbation: Array) -> bool:
-        if guard is None:
-            return True
-        point = xp.astype(space.basis.coordinates(perturbation) / gamma, xp.float32)
-        return bool(guard.gains(point[None, ...], -0.5)[0] == 0)
+    def _label_test(self, gamma: float) -> Callable[[Array], HostArray] | None:
+        """Return a function that marks the points which flip no protected label."""
+        if self.problem.protected is None:
+            return None
+        # If the new rows earn nothing, a gain is 0 unless such a label flips.
+        nothing = np.zeros(len(self.new.groups), dtype=int)
+        rows = self._flippable(gamma, nothing, nothing)
+        return lambda points: rows.gains(points, -0.5) == 0
 
-    for block in block_slices(n_candidates, 8 * n_dimensions):
-        ones = backend.zeros(block.stop - block.start, dtype="float32") + 1
-        points, _ = screens.reveal(ones, n_dimensions, n_dimensions, backend)
-        points = xp.reshape(xp.astype(points, xp.float64), (-1, space.n_features))
-        points = gamma * space.subspace.remove_from(points)
-        for start in range(0, points.shape[0], n_outputs):
-            perturbation = points[start : start + n_outputs, :]
-            score = search.scoring.of_perturbation(backend.to_host(perturbation))
-            if score > best_score and allowed(perturbation):
-                best_score, best = score, xp.asarray(perturbation, copy=True)
-            search.progress(1)
-    return best_score, lambda: best
-
-
-def _guard(search: screens.RandomSearch, gamma: float) -> screens.FlippableRows | None:
-    """Return rows whose gain is 0 unless a protected label flips, if any can."""
-    if search.kept_scores is None:
-        return None
-    nothing = np.zeros(len(search.new.groups), dtype=int)
-    return screens.FlippableRows(search, gamma, nothing, nothing)
-
-
-def _lift(search: screens.RandomSearch, winner: screens.Candidate) -> Array:
-    """Draw the part of the winner that affects no new row, and project it all."""
-    backend, xp, space = search.backend, search.backend.xp, search.space
-    perturbation = space.lift(winner.coordinates)
-    if winner.remainder > 0:
-        normal = xp.astype(backend.normal(*perturbation.shape), xp.float64)
-        unseen = space.remove_from(normal)
-        unseen = unseen * (winner.remainder / xp.linalg.vector_norm(unseen))
-        perturbation = perturbation + unseen
-    return space.subspace.remove_from(perturbation)
+    def _lift(self, winner: Candidate, gamma: float) -> Array:
+        """Draw the part of the winner that affects no new row, and project it all."""
+        xp, space = self.xp, self.space
+        step = space.lift(gamma * winner.point)
+        if winner.remainder > 0:
+            normal = xp.astype(self.backend.normal(*step.shape), xp.float64)
+            unseen = space.remove_from(normal)
+            length = gamma * winner.remainder
+            step = step + unseen * (length / xp.linalg.vector_norm(unseen))
+        return space.subspace.remove_from(step)
 
 
-def search_accuracy(
-    search: screens.RandomSearch, metric: Accuracy, gamma: float, n_candidates: int
-) -> screens.Candidate:
-    """Return the first best of the candidates, or zero if none beats the head."""
-    backend, xp, space = search.backend, search.backend.xp, search.space
-    n_outputs = search.new.scores.shape[0]
-    rows = screens.FlippableRows(search, gamma, metric.labels, metric.credit)
-    baseline, total = rows.baseline, float(metric.credit.sum())
-    best = screens.Candidate(0.0, backend.zeros(n_outputs, space.size), 0.0)
-    if rows.on_offer == 0:
-        search.progress(n_candidates)
-        return replace(best, score=baseline / total)
-
-    screen = rows.screen()
-    # Sums of unequal credits round, and rounding must not break a tie.
-    tie = 1e-4 * float(metric.credit.mean())
-    most = max(
-        1, BLOCK_ENTRIES // (n_outputs * max(space.size, screens.ROWS_PER_BLOCK))
-    )
-    for start in range(0, n_candidates, screen.block_size):
-        n_drawn = min(screen.block_size, n_candidates - start)
-        survivors = screen.draw(n_drawn, best.score + tie)
-        waiting, size = np.arange(len(survivors.bounds)), 4
-        while len(waiting):
-            points, remainders = screen.complete(survivors, waiting[:size])
-            gains = rows.gains(points, best.score + tie)
-            top = int(np.argmax(gains >= gains.max() - tie))
-            if gains[top] > best.score + tie:
-                coordinates = gamma * xp.astype(points[top, ...], xp.float64)
-                best = screens.Candidate(
-                    gains[top], coordinates, gamma * float(remainders[top])
-                )
-            waiting, size = waiting[size:], min(2 * size, most)
-            waiting = waiting[survivors.bounds[waiting] > best.score + tie]
-        search.progress(n_drawn)
-    return replace(best, score=(baseline + float(best.score)) / total)
+def _leader(rounds: dict[float, BestDraw]) -> float:
+    """Return the least of the radii that have the best score."""
+    return max(sorted(rounds), key=lambda radius: rounds[radius][0])

@@ -10,7 +10,7 @@ from problems import boost, fit_head, make_data, weights_of, with_ones
 from scipy import stats
 
 from skboost._llboost.linear import screens
-from skboost._llboost.linear.screens import ClassScreen, Screen, reveal
+from skboost._llboost.linear.screens import ClassScreen, Margins, Screen, reveal
 from skboost._utils.backend import cpu_backend
 
 
@@ -100,14 +100,16 @@ def test_the_screen_bounds_uniform_points_exactly(kind, n_classes, n_directions)
         column[rng.choice(n_classes, 2, replace=False, p=odds / odds.sum())] = 1, -1
     thresholds, stakes = rng.uniform(0, 0.1, 70), np.repeat([1.0, -1.0], [20, 50])
     ends = np.array([contrasts.argmax(axis=0), contrasts.argmin(axis=0)])
-    sieve = kind(features, ends, n_classes, thresholds, stakes, n_dimensions, backend)
+    screen = kind(
+        Margins(features, ends, thresholds, stakes, n_classes, n_dimensions), backend
+    )
 
-    hopefuls = sieve.draw(5000, floor=-np.inf)
-    points, remainders = sieve.complete(hopefuls, np.arange(5000))
+    survivors = screen.draw(5000, floor=-np.inf)
+    points, remainders = screen.complete(survivors, np.arange(5000))
 
     gains = (np.sum(points @ features.T * contrasts, axis=1) > thresholds) @ stakes
-    assert (hopefuls.bounds >= gains).all()
-    assert np.mean(hopefuls.bounds == gains) > 0.9
+    assert (survivors.bounds >= gains).all()
+    assert np.mean(survivors.bounds == gains) > 0.9
     points = points.reshape(5000, -1)
     assert_allclose(np.sum(points**2, axis=1) + remainders**2, 1, rtol=1e-4)
     assert_allclose(n_dimensions * np.cov(points.T), np.eye(points.shape[1]), atol=0.08)
