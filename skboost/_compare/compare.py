@@ -1,4 +1,8 @@
-"""Comparing two models' predictions, on all rows and by segment."""
+"""``compare_models``: two models' predictions, on all rows, by segment and by rule.
+
+Each model predicts once. A report on any subset of the rows is then made from those
+predictions, with the scores of ``scores``.
+"""
 
 import math
 import sys
@@ -86,9 +90,7 @@ def compare_models(
     its change, 95%  -0.383 to +0.717
     """
     if not (scoring is None or isinstance(scoring, str) or callable(scoring)):
-        raise ValueError(
-            "scoring must be one scorer or its name. Compare once for each."
-        )
+        raise ValueError("scoring must be one scorer or its name. Call once for each.")
     for model in before, after:
         check_wrapped(model)
     y = to_host(y)
@@ -112,14 +114,13 @@ def compare_models(
     score: Callable[[NDArray[np.intp]], Scores] = pair.usual_scores
     score_segment = score
     if pair.truth is not None and scoring is not None:
-        score = Bootstrap(
-            scoring, (before, after), X, pair.truth, pair.classifies, pair.differs
-        )
+        rows = X, pair.truth, pair.differs
+        score = Bootstrap(scoring, (before, after), pair.classifies, *rows)
         score_segment = score.if_defined
     names: dict[str, Any] = {"target": target, "scoring": _scorer_name(scoring)}
     reports = {
-        value: replace(pair.report(rows, score_segment), **names)
-        for value, rows in groups.items()
+        value: replace(pair.report(group, score_segment), **names)
+        for value, group in groups.items()
     }
     whole = pair.report(np.arange(len(pair.old)), score)
     by_rule = None if rules is None else _by_rule(as_rules(rules), before, X, whole)
@@ -132,9 +133,8 @@ def _by_rule(
     """Split a report's rows by the rules that cover them."""
     own = column_names(X) or ()
     # Only the model knows the columns that its transformers make, or an array's names.
-    if all(
-        each.column in own for rule in rules for each in rule.conditions
-    ) or not hasattr(model, "fit"):
+    columns = (each.column for rule in rules for each in rule.conditions)
+    if all(column in own for column in columns) or not hasattr(model, "fit"):
         covered = rules.covers(X)
     else:
         covered = covered_in_model(rules, model, X)
@@ -193,14 +193,8 @@ class _Predictions:
             pairs = Counter(zip(_labels(old), _labels(new), strict=True))
             moves = tuple((a, b, count) for (a, b), count in pairs.most_common())
         rates = len(changed) / len(rows), rate_bound(len(changed), len(rows))
-        fields = (
-            changed,
-            float(drifts.max()),
-            *rates,
-            drifts,
-            self.in_probability,
-            moves,
-        )
+        largest = float(drifts.max())
+        fields = changed, largest, *rates, drifts, self.in_probability, moves
         if self.truth is None:
             return ChangeReport(*fields)
         truth = self.truth[rows[changed]]
@@ -249,9 +243,7 @@ def _columns(values: Any) -> NDArray[Any]:
 
 
 def _labels(rows: NDArray[Any]) -> list[Any]:
-    return (
-        rows[:, 0].tolist() if rows.shape[1] == 1 else list(map(tuple, rows.tolist()))
-    )
+    return [row[0] if len(row) == 1 else tuple(row) for row in rows.tolist()]
 
 
 def _name_of(y: Any) -> str | None:

@@ -125,10 +125,8 @@ class ChangeReport(MigratesOnLoad):
         head = ["rule", "where", "change", "covered", "changed"]
         rows = [_row("th", head + outcomes * (self.fixed is not None))]
         for k, each in enumerate(self.rules):
-            rule, found = (
-                each.rule,
-                (each.covered, each.changed, each.fixed, each.broken),
-            )
+            rule = each.rule
+            found = each.covered, each.changed, each.fixed, each.broken
             where = "\n".join(map(str, rule.conditions)) or "always"
             words = [where, describe_change(rule)]
             words = ["right without a rule", ""] if rule.is_placeholder else words
@@ -174,25 +172,20 @@ class ChangeReport(MigratesOnLoad):
 
     def _change_lines(self) -> list[tuple[str, str]]:
         rate = f"{self.change_rate:.1%}; at most {self.change_rate_bound:.1%}"
+        moves = (self.moves or ())[:MOST_LISTED]
+        unit = " in probability" * self.in_probability
         return [
             ("rows changed", f"{len(self.changed):,} of {len(self.drifts):,} ({rate})"),
-            *(
-                (f"  {a} -> {b}", f"{n:,}")
-                for a, b, n in (self.moves or ())[:MOST_LISTED]
-            ),
-            (
-                "largest drift",
-                f"{self.max_drift:.3g}" + " in probability" * self.in_probability,
-            ),
+            *((f"  {old} -> {new}", f"{count:,}") for old, new, count in moves),
+            ("largest drift", f"{self.max_drift:.3g}{unit}"),
         ]
 
     def _score_lines(self) -> list[tuple[str, str]]:
         if self.fixed is None or self.broken is None or self.score_interval is None:
             return []
         regression, (low, high) = self.moves is None, self.score_interval
-        score = (self.scoring or ("R²" if regression else "accuracy")) + (
-            f" of {self.target}" if self.target else ""
-        )
+        score = self.scoring or ("R²" if regression else "accuracy")
+        score += f" of {self.target}" if self.target else ""
         return [
             ("nearer" if regression else "fixed", f"{len(self.fixed):,}"),
             ("farther" if regression else "broken", f"{len(self.broken):,}"),

@@ -1,4 +1,8 @@
-"""Two models' scores on the same rows, and a paired interval for their difference."""
+"""Two models' scores on the same rows, and a paired interval for their difference.
+
+Accuracy and R² have closed forms, on arrays of shape (n_rows, n_outputs). Any other
+scorer gets a paired bootstrap. ``compare`` calls this.
+"""
 
 import math
 import warnings
@@ -54,15 +58,18 @@ def r2_scores(old: NDArray[Any], new: NDArray[Any], truth: NDArray[Any]) -> Scor
 
 
 class Bootstrap:
-    """Scores two models with a scikit-learn scorer, on any of the rows of X."""
+    """Scores two models with a scikit-learn scorer, on any of the rows of X.
+
+    ``truth`` has the shape (n_rows, n_outputs), and ``differs`` marks the changed rows.
+    """
 
     def __init__(
         self,
         scoring: Any,
         models: tuple[Any, Any],
+        classifies: bool,
         X: Any,
         truth: NDArray[Any],
-        classifies: bool,
         differs: NDArray[np.bool_],
     ) -> None:
         self.differs = differs
@@ -81,10 +88,8 @@ class Bootstrap:
         rng, changes = np.random.default_rng(0), []
         classes = self.y[rows] if self.has_classes else np.zeros(len(rows))
         _, firsts, codes = np.unique(classes, return_index=True, return_inverse=True)
-        few = (
-            min(self.differs[rows].sum(), (~self.differs[rows]).sum() + len(rows) // 3)
-            < MIN_CHANGED
-        )
+        n_changed = self.differs[rows].sum()
+        few = min(n_changed, len(rows) - n_changed + len(rows) // 3) < MIN_CHANGED
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", UndefinedMetricWarning)  # said once above
             for _ in range(N_RESAMPLES):
@@ -94,12 +99,8 @@ class Bootstrap:
                 drawn = rows[np.r_[drawn, missed]]
                 # A made-up row has the features of one row and the target of another.
                 made_up = rng.choice(rows, (2, 2, 4 * few))
-                old, new = (
-                    self._score(model, np.r_[drawn, features], np.r_[drawn, targets])
-                    for model, (features, targets) in zip(
-                        self.models, made_up, strict=True
-                    )
-                )
+                pairs = ([np.r_[drawn, part] for part in each] for each in made_up)
+                old, new = map(self._score, self.models, pairs)
                 changes.append(new - old)
         half = float(stats.t.ppf(0.975, len(rows) - 1) * np.std(changes, ddof=1))
         if few and half < 1e-12:  # nothing varies among these rows, so they say nothing
@@ -116,11 +117,11 @@ class Bootstrap:
                 return NO_SCORES
 
     def _scores(self, rows: NDArray[np.intp]) -> list[float]:
-        return [self._score(model, rows, rows) for model in self.models]
+        return [self._score(model, [rows, rows]) for model in self.models]
 
-    def _score(
-        self, model: Any, rows: NDArray[np.intp], targets: NDArray[np.intp]
-    ) -> float:
+    def _score(self, model: Any, positions: list[NDArray[np.intp]]) -> float:
+        """Score a model on the features at some positions and the targets at others."""
+        rows, targets = positions
         return float(self.scorer(model, take_rows(self.X, rows), self.y[targets]))
 
 

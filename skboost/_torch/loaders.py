@@ -18,6 +18,7 @@ from weakref import finalize
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils import data as samplers
 from torch.utils.data import BatchSampler, DataLoader, Dataset, IterableDataset
 
 from skboost._utils.backend import HostArray
@@ -26,13 +27,11 @@ from skboost._utils.containers import count_rows, is_named
 BATCH_SIZE = 64
 # All the samples that a sampler of a known class can draw. A subclass may draw others.
 POPULATIONS: dict[type, Callable[[Any], Iterable[Any]]] = {
-    **dict.fromkeys((list, range, torch.utils.data.SequentialSampler), lambda s: s),
-    torch.utils.data.RandomSampler: lambda s: range(len(s.data_source)),
-    torch.utils.data.DistributedSampler: lambda s: range(len(s.dataset)),
-    torch.utils.data.SubsetRandomSampler: lambda s: s.indices,
-    torch.utils.data.WeightedRandomSampler: lambda s: s.weights.nonzero()[
-        :, 0
-    ].tolist(),
+    **dict.fromkeys((list, range, samplers.SequentialSampler), lambda s: s),
+    samplers.RandomSampler: lambda s: range(len(s.data_source)),
+    samplers.DistributedSampler: lambda s: range(len(s.dataset)),
+    samplers.SubsetRandomSampler: lambda s: s.indices,
+    samplers.WeightedRandomSampler: lambda s: s.weights.nonzero()[:, 0].tolist(),
 }
 # The epochs that any other sampler is run for, to see which samples it draws.
 N_EPOCHS = 20

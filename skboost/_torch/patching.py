@@ -71,10 +71,10 @@ def _fit_and_write(request: Request, **settings: Any) -> Any:
     if repairs or (limit is not None and boosted and not passes):
         if limit is None:
             restore()
-        elif not promises.limit_changes(
-            request, *_least_step(request, fitted), restore
-        ):
-            fitted.status_ = "change_rate"
+        else:
+            weights, start = _least_step(request, fitted)
+            if not promises.limit_changes(request, weights, start, restore):
+                fitted.status_ = "change_rate"
         _copy_last_layer(request, fitted, request.new)
         findings, counts = promises.verify(request, kept), None
     fitted.unfrozen_ = ()
@@ -179,10 +179,8 @@ def _check_harm(request: Request, weights: list[Any], seed: int) -> None:
     """
     if (n_samples := request.protected.n_samples) < 2:
         return
-    order, trial = (
-        np.random.default_rng(seed).permutation(n_samples),
-        copy.copy(request),
-    )
+    trial = copy.copy(request)
+    order = np.random.default_rng(seed).permutation(n_samples)
     parts = map(np.sort, np.split(order, [min(n_samples // 2, MOST_LEFT_OUT)]))
     left_out, trial.protected = map(request.protected.take, parts)
     training.train(trial, weights, seed)
@@ -206,11 +204,8 @@ def _check_harm(request: Request, weights: list[Any], seed: int) -> None:
 def _copy_last_layer(request: Request, fitted: Any, new: LayerRows) -> None:
     """Make the booster's head the copy's last layer. ``new`` has the copy's rows."""
     last, origin = request.copy.last, _origin(fitted)
-    head, weights, width = (
-        last.head(request.kind),
-        last.weights(),
-        new.features.shape[1],
-    )
+    head, weights = last.head(request.kind), last.weights()
+    width = new.features.shape[1]
     fitted.estimator_, fitted.perturbation_ = head.estimator, weights - origin
     fitted.coef_, fitted.intercept_ = weights[:, :width], weights[:, width:].sum(axis=1)
     fitted.gamma_ = float(np.linalg.norm(fitted.perturbation_))

@@ -10,7 +10,7 @@ import random
 import re
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -99,13 +99,8 @@ class Backend:
 
     def adopt(self, data: Any) -> Any:
         """Return an array of this device as it is, and any other on the host."""
-        tensor = array_api_compat.is_torch_array(data)
-        if (
-            tensor
-            and on_gpu(data)
-            and str(data.device) == self.name
-            and data.element_size() >= 4
-        ):
+        is_tensor = array_api_compat.is_torch_array(data) and data.is_cuda
+        if is_tensor and str(data.device) == self.name and data.element_size() >= 4:
             return self.xp.from_dlpack(data.detach())
         return data if self.owns(data) else to_host(data)
 
@@ -133,15 +128,17 @@ class Backend:
         return self.xp.zeros(shape, dtype=getattr(self.xp, dtype), device=self.device)
 
     def times(self, batch: Array, matrix: Array) -> Array:
-        """Return ``batch @ matrix`` as one product, which is faster than a stack."""
+        """Return ``batch @ matrix`` as one product, which is faster than a stack.
+
+        The shapes are (n, n_outputs, size) and (size, n_columns).
+        """
         flat = self.xp.reshape(batch, (-1, batch.shape[2])) @ matrix
         return self.xp.reshape(flat, (*batch.shape[:2], -1))
 
     def normal(self, *shape: int) -> Array:
         """Draw standard normal float32 numbers."""
-        return self.asarray(
-            self.rng.standard_normal(shape, dtype=np.float32), "float32"
-        )
+        draws = self.rng.standard_normal(shape, dtype=np.float32)
+        return self.asarray(draws, "float32")
 
     def chi_square(self, degrees: int, size: int) -> Array:
         """Draw the squared lengths of ``size`` normal vectors, in float32."""
@@ -153,11 +150,9 @@ class Backend:
 def cpu_backend(seed: int) -> Backend:
     """Return NumPy as a backend."""
     limits = (path.read_text().strip() for path in MEMORY_LIMITS if path.exists())
-    memory = min(
-        [psutil.virtual_memory().total, *map(int, filter(str.isdigit, limits))]
-    )
+    sizes = [psutil.virtual_memory().total, *map(int, filter(str.isdigit, limits))]
     rng = np.random.Generator(np.random.SFC64(seed))
-    return Backend("cpu", np, "cpu", rng, memory)
+    return Backend("cpu", np, "cpu", rng, min(sizes))
 
 
 def check_device(device: Any, *, available: bool = True) -> None:
@@ -209,6 +204,12 @@ def open_backend(device: str, seed: int) -> Iterator[Backend]:
             yield Backend(device, xp, gpu, cupy.random.default_rng(seed), free)
         finally:
             pool.free_all_blocks()  # torch cannot use what CuPy keeps in reserve
+
+
+def backend_near(rows: Any, device: str) -> AbstractContextManager[Backend]:
+    """Open the backend for one pass over ``rows``. "auto" is where they are."""
+    check_device(device)
+    return open_backend(choose_device(device, gpu_holding(rows), 0), 0)
 
 
 def _index(device: str) -> int:

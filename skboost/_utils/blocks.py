@@ -6,9 +6,10 @@ for protected rows that are too many to hold.
 """
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
+from itertools import accumulate
 from typing import Any, TypeAlias, TypeVar
 
 import array_api_compat
@@ -20,12 +21,9 @@ from tqdm.auto import tqdm
 from skboost._utils.backend import (
     Backend,
     HostArray,
-    check_device,
-    choose_device,
+    backend_near,
     cpu_backend,
-    gpu_holding,
     off_host,
-    open_backend,
     to_host,
 )
 from skboost._utils.containers import count_entries
@@ -34,7 +32,7 @@ from skboost._utils.containers import count_entries
 BLOCK_ENTRIES = 2**21
 
 # Each block's place among all rows, and the block: on the host, or on the device.
-Blocks: TypeAlias = Iterable[tuple[slice, Any]]
+Blocks: TypeAlias = Iterator[tuple[slice, Any]]
 
 # With more scores than this, the protected rows' are not held.
 MANY_SCORES = 2**20
@@ -60,6 +58,16 @@ def times_weights(rows: Any, coef: Any) -> HostArray:
     if coef.ndim == 1 or len(blocks) == 1 or coef.dtype in (rows.dtype, np.float64):
         return rows @ coef.T
     return np.hstack([rows @ coef[some].astype(np.float64).T for some in blocks])
+
+
+def affine_scores(rows: Any, weights: HostArray) -> HostArray:
+    """Return the scores, of shape (n_rows, n_outputs), that some weights give.
+
+    ``weights`` has the shape (n_outputs, n_features), or one more column of intercepts.
+    """
+    scores = rows @ weights[:, : rows.shape[1]].T
+    scores += weights[:, rows.shape[1] :].sum(axis=1)
+    return scores
 
 
 def row_blocks(matrix: Any, n_outputs: int = 1) -> Iterator[slice]:
@@ -133,20 +141,18 @@ class RowSource:
         purpose: str,
     ) -> Part:
         """Make one pass. On a cluster each chunk is ``read`` alone, and then merged."""
-        matrix = self.matrix
-        with tqdm(
-            desc=f"LLBoost, {purpose}",
-            total=matrix.shape[0],
-            disable=not self.verbose,
-            unit=" rows",
-        ) as bar:
+        matrix, description = self.matrix, f"LLBoost, {purpose}"
+        n_rows, silent = matrix.shape[0], not self.verbose
+        with tqdm(desc=description, total=n_rows, disable=silent, unit=" rows") as bar:
             if not array_api_compat.is_dask_array(matrix):
-                blocks = _blocks(matrix, 0, self.n_outputs, backend, bar.update)
-                return read(blocks, backend)
-            starts = np.cumsum([0, *matrix.chunks[0]])
-            each = partial(_read_chunk, read, starts, self.n_outputs)
-            whole = reduce_chunks(matrix, each, merge, self.device)
-            bar.update(matrix.shape[0])
+                return read(_blocks(matrix, 0, self.n_outputs, backend, bar), backend)
+            starts, n_outputs = [0, *accumulate(matrix.chunks[0])], self.n_outputs
+
+            def read_chunk(chunk: Any, index: int, worker: Backend) -> Part:
+                return read(_blocks(chunk, starts[index], n_outputs, worker), worker)
+
+            whole = reduce_chunks(matrix, read_chunk, merge, self.device)
+            bar.update(n_rows)
         assert whole is not None
         return whole
 
@@ -156,31 +162,17 @@ class RowSource:
         return found[1].astype(int)
 
 
-def _read_chunk(
-    read: Callable[[Blocks, Backend], Part],
-    starts: HostArray,
-    n_outputs: int,
-    chunk: Any,
-    index: int,
-    backend: Backend,
-) -> Part:
-    blocks = _blocks(chunk, int(starts[index]), n_outputs, backend, lambda _: None)
-    return read(blocks, backend)
-
-
 def _blocks(
-    matrix: Any,
-    start: int,
-    n_outputs: int,
-    backend: Backend,
-    progress: Callable[[int], object],
-) -> Iterator[tuple[slice, Any]]:
+    matrix: Any, start: int, n_outputs: int, backend: Backend, bar: Any = None
+) -> Blocks:
+    """Yield the blocks of a matrix whose first row is at ``start`` among all rows."""
     n_rows, width = matrix.shape
     # A row has one set of features, but several sets of scores at a time.
     for rows in block_slices(n_rows, max(width, 4 * n_outputs)):
         block = backend.adopt(matrix[rows, :])
         yield slice(start + rows.start, start + rows.stop), block
-        progress(rows.stop - rows.start)
+        if bar is not None:
+            bar.update(rows.stop - rows.start)
 
 
 def _nearest(X: HostArray, blocks: Blocks, backend: Backend) -> HostArray:
@@ -193,6 +185,7 @@ def _nearest(X: HostArray, blocks: Blocks, backend: Backend) -> HostArray:
 
 
 def _least(parts: list[HostArray]) -> HostArray:
+    """Merge results of ``_nearest``, which have the shape (2, n_rows)."""
     stack = np.array(parts)
     return np.take_along_axis(stack, stack[:, :1].argmin(axis=0)[None], axis=0)[0]
 
@@ -222,28 +215,20 @@ def reduce_chunks(
         raise ValueError(f"X must have 2 dimensions, rows and features, not {X.ndim}.")
     chunks = X.rechunk({1: -1}).to_delayed().ravel()
     shared = delayed(read, traverse=False)  # it may hold a model, so send it once
-    level = [
-        delayed(_read)(shared, chunk, index, device)
-        for index, chunk in enumerate(chunks)
-    ]
+    level = [delayed(_read)(shared, chunk, i, device) for i, chunk in enumerate(chunks)]
     while len(level) > 1:
         groups = (level[i : i + FAN_IN] for i in range(0, len(level), FAN_IN))
         level = [delayed(_merge_present)(merge, *group) for group in groups]
     return level[0].compute()
 
 
-def _read(
-    read: Callable[..., Part], chunk: Any, index: int, device: str
-) -> Part | None:
+def _read(read: Callable[..., Any], chunk: Any, index: int, device: str) -> Any:
     if chunk.shape[0] == 0:  # as a filter may leave
         return None
-    check_device(device)
-    with open_backend(choose_device(device, gpu_holding(chunk), 0), 0) as backend:
+    with backend_near(chunk, device) as backend:
         return read(chunk, index, backend)
 
 
-def _merge_present(
-    merge: Callable[[list[Part]], Part], *parts: Part | None
-) -> Part | None:
+def _merge_present(merge: Callable[[list[Any]], Any], *parts: Any) -> Any:
     present = [part for part in parts if part is not None]
     return merge(present) if present else None

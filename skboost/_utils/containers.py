@@ -67,10 +67,8 @@ def _join_pandas(parts: Sequence[Any]) -> Any:
         typed = [p[name].cat for p in parts if p[name].dtype.name == "category"]
         if typed and joined[name].dtype.name != "category":
             listed = [value for each in typed for value in each.categories]
-            values = dict.fromkeys([*listed, *joined[name].dropna()])
-            joined[name] = pandas.Categorical(
-                joined[name], list(values), typed[0].ordered
-            )
+            values = list(dict.fromkeys([*listed, *joined[name].dropna()]))
+            joined[name] = pandas.Categorical(joined[name], values, typed[0].ordered)
     return joined
 
 
@@ -154,6 +152,12 @@ def count_entries(matrix: Any) -> int:
     return matrix.nnz if sparse.issparse(matrix) else math.prod(matrix.shape)
 
 
+def as_float64(matrix: Any) -> Any:
+    """Return a dense or sparse matrix in float64, with the operators of an array."""
+    kind = sparse.csr_array if sparse.issparse(matrix) else np.asarray
+    return kind(matrix, dtype=np.float64)
+
+
 def stack_rows(*parts: Any) -> Any:
     """Stack host matrices, as a sparse one if any is."""
     if any(map(sparse.issparse, parts)):
@@ -163,6 +167,5 @@ def stack_rows(*parts: Any) -> Any:
 
 def column_range(matrix: Any) -> tuple[HostArray, HostArray]:
     """Return each column's least and greatest entry."""
-    ends = matrix.min(axis=0), matrix.max(axis=0)
-    low, high = (as_dense(end) for end in ends)
+    low, high = as_dense(matrix.min(axis=0)), as_dense(matrix.max(axis=0))
     return np.ravel(low).astype(np.float64), np.ravel(high).astype(np.float64)

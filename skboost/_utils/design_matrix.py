@@ -16,7 +16,7 @@ from scipy import sparse
 
 from skboost._utils.backend import Array, Backend, HostArray
 from skboost._utils.blocks import block_slices
-from skboost._utils.containers import as_dense, count_entries, every_nth, precision_of
+from skboost._utils.containers import as_dense, as_float64, every_nth, precision_of
 
 # A column is in other units if its size lies outside these multiples of the typical.
 SMALL, LARGE = 1 / 30, 10
@@ -62,7 +62,8 @@ def choose_units(
     """
     if new.shape[0] < MIN_ROWS:
         return None
-    mean, square, count = _moments(new[every_nth(new.shape[0], MAX_ROWS)])
+    rows = as_float64(new[every_nth(new.shape[0], MAX_ROWS)])
+    mean, square, count = (each.mean(axis=0) for each in (rows, rows**2, rows != 0))
     spread = np.sqrt(np.maximum(square - mean**2, 0))
     varies = spread > 1e-6 * np.abs(mean)
     far = varies & (np.abs(mean) > LARGE * spread) & intercept
@@ -74,24 +75,15 @@ def choose_units(
     # What is faint among the new rows may not be among the protected ones.
     faint = np.flatnonzero(far | (varies & (size < SMALL * typical)))
     if len(faint):
-        part = protected[:, faint]
-        part = (as_dense(part)) - shift[faint]
-        size[faint] = np.maximum(
-            size[faint], np.sqrt(weights @ part**2 / weights.sum())
-        )
+        part = as_dense(protected[:, faint]) - shift[faint]
+        among_protected = np.sqrt(weights @ part**2 / weights.sum())
+        size[faint] = np.maximum(size[faint], among_protected)
     if intercept:
         size, shift, varies = np.r_[size, 1.0], np.r_[shift, 0.0], np.r_[varies, True]
     outlying = (size > LARGE * typical) | (varies & (size < SMALL * typical))
     if not (outlying.any() or far.any()):
         return None
     return Units(np.where(outlying, size / typical, 1.0), shift)
-
-
-def _moments(rows: Any) -> tuple[HostArray, HostArray, HostArray]:
-    """Return each column's mean, its mean square, and its share of non-zero entries."""
-    kind = sparse.csr_array if sparse.issparse(rows) else np.asarray
-    rows = kind(rows, dtype=np.float64)
-    return rows.mean(axis=0), (rows**2).mean(axis=0), (rows != 0).mean(axis=0)
 
 
 @dataclass(frozen=True)
@@ -251,8 +243,7 @@ class DesignMatrix:
     @cached_property
     def dtype(self) -> str:
         """The precision of products."""
-        owner = self.backend.xp if self.backend.owns(self.matrix) else np
-        return "float32" if self.matrix.dtype == owner.float32 else "float64"
+        return self.backend.float_type(self.matrix)
 
     def changes(self, point: Array) -> Iterator[tuple[slice, Array]]:
         """Yield each block's place, and the change of its scores."""
@@ -261,14 +252,14 @@ class DesignMatrix:
             yield rows, self._times(weights, block, point.dtype)
 
     def times(self, point: Array) -> Array:
-        """Return the change of all scores."""
+        """Return the change of all scores, of shape (n_outputs, n_rows)."""
         parts = [change for _, change in self.changes(point)]
         return parts[0] if len(parts) == 1 else self.backend.xp.concat(parts, axis=1)
 
-    def transposed_times(self, forces: Array) -> Array:
-        """Return ``forces @ features``."""
-        blocks = self._blocks(forces.shape[0])
-        return self._reduce(sum(self._pull(forces[:, r], block) for r, block in blocks))
+    def transposed_times(self, slopes: Array) -> Array:
+        """Map a gradient in the scores, (n_outputs, n_rows), to one in the point."""
+        blocks = self._blocks(slopes.shape[0])
+        return self._in_basis(sum(self._gradient(slopes[:, r], X) for r, X in blocks))
 
     def total(
         self, point: Array, loss: Callable[[slice, Array], tuple[Array, Array]]
@@ -277,18 +268,16 @@ class DesignMatrix:
 
         ``loss`` maps a block's place and change to its value and its gradient there.
         """
-        weights, value, pull = self._weights(point), 0.0, 0.0
+        weights, value, total = self._weights(point), 0.0, 0.0
         for rows, block in self._blocks(point.shape[0]):
-            part, forces = loss(rows, self._times(weights, block, point.dtype))
-            value, pull = value + part, pull + self._pull(forces, block)
-        return float(value), self._reduce(pull)
+            part, slopes = loss(rows, self._times(weights, block, point.dtype))
+            value, total = value + part, total + self._gradient(slopes, block)
+        return float(value), self._in_basis(total)
 
     def gram(self, weights: HostArray) -> Array:
         """Return ``features.T @ diag(weights) @ features``, in float64."""
-        blocks = self._blocks(1)
-        gram: Array = sum(
-            gram_with_ones(X, weights[rows], self.backend) for rows, X in blocks
-        )
+        backend, blocks = self.backend, self._blocks(1)
+        gram: Array = sum(gram_with_ones(X, weights[r], backend) for r, X in blocks)
         gram = gram if self.intercept else gram[:-1, :-1]
         return gram if self.basis is None else self.basis @ gram @ self.basis.T
 
@@ -314,25 +303,19 @@ class DesignMatrix:
                 block = xp.concat([block, 1 + backend.zeros(block.shape[0], 1)], axis=1)
             # Flattening lays each row out in one piece, for products and taking rows.
             parts.append(xp.reshape(xp.astype(block / unit, kind, copy=False), (-1,)))
-        return type(self)(
-            xp.reshape(xp.concat(parts), (self.n_rows, self.size)), backend
-        )
+        matrix = xp.reshape(xp.concat(parts), (self.n_rows, self.size))
+        return type(self)(matrix, backend)
 
     def subset(self, rows: HostArray) -> Self:
         """Return some of the rows, as they are."""
         backend, matrix = self.backend, self.matrix
-        if backend.owns(matrix):
-            matrix = backend.xp.take(matrix, backend.asarray(rows, "int64"), axis=0)
-        else:
-            matrix = matrix[rows]
+        matrix = backend.take(matrix, rows) if backend.owns(matrix) else matrix[rows]
         return replace(self, matrix=matrix)
 
     def take(self, rows: HostArray) -> Self:
         """Return some of the rows, formed, in float64."""
-        matrix = self.subset(rows).matrix
-        matrix = (
-            matrix.astype(float) if self.is_sparse else self.backend.asarray(matrix)
-        )
+        backend, matrix = self.backend, self.subset(rows).matrix
+        matrix = matrix.astype(float) if self.is_sparse else backend.asarray(matrix)
         return replace(self, matrix=matrix).formed()
 
     def _blocks(self, n_outputs: int) -> Iterator[tuple[slice, Any]]:
@@ -341,7 +324,7 @@ class DesignMatrix:
                 whole = rows.stop - rows.start == self.n_rows
                 yield rows, self.matrix if whole else self.matrix[rows]
             return
-        width = count_entries(self.matrix) // max(1, self.n_rows)
+        width = self.matrix.shape[1]
         # However many outputs there are, a block has rows enough to keep BLAS busy.
         for rows in block_slices(self.n_rows, max(width, min(4 * n_outputs, 2048))):
             yield rows, self.backend.asarray(self.matrix[rows, :], self.dtype)
@@ -364,17 +347,17 @@ class DesignMatrix:
             change += weights[:, width:]
         return backend.xp.astype(change, dtype, copy=False)
 
-    def _pull(self, forces: Array, block: Any) -> Array:
+    def _gradient(self, slopes: Array, block: Any) -> Array:
         backend, xp = self.backend, self.backend.xp
-        cast = backend.asarray(forces, self.dtype)
+        cast = backend.asarray(slopes, self.dtype)
         if self.is_sparse:
             product = np.ascontiguousarray((block.T @ backend.to_host(cast).T).T)
-            pull = backend.asarray(product, self.dtype)
+            total = backend.asarray(product, self.dtype)
         else:
-            pull = cast @ block
+            total = cast @ block
         if self.intercept:
-            pull = xp.concat([pull, xp.sum(forces, axis=1, keepdims=True)], axis=1)
-        return xp.astype(pull, forces.dtype, copy=False)
+            total = xp.concat([total, xp.sum(slopes, axis=1, keepdims=True)], axis=1)
+        return xp.astype(total, slopes.dtype, copy=False)
 
-    def _reduce(self, pull: Array) -> Array:
-        return pull if self.basis is None else pull @ self.basis.T
+    def _in_basis(self, total: Array) -> Array:
+        return total if self.basis is None else total @ self.basis.T

@@ -2,7 +2,7 @@
 
 The functions that vanish on the protected points are the kernel's residuals after
 interpolation, as in a Gaussian process's posterior. A pivoted Cholesky factorisation
-finds them. Points have the shape (n_rows, n_coordinates).
+finds them. ``head`` calls this. Points have the shape (n_rows, n_coordinates).
 """
 
 from collections.abc import Callable
@@ -12,6 +12,7 @@ from typing import Any, Self, TypeAlias
 
 import numpy as np
 from scipy import linalg
+from scipy.linalg.lapack import dpstrf
 
 from skboost._llboost.core.objectives import Layout
 from skboost._llboost.linear.subspace import count_directions
@@ -64,9 +65,8 @@ class Standardiser(MigratesOnLoad):
         categories = []
         for column in words.T:
             values, n_rows = np.unique(column, return_counts=True)
-            categories.append(
-                values[np.argsort(-n_rows, kind="stable")[:MAX_CATEGORIES]]
-            )
+            commonest = np.argsort(-n_rows, kind="stable")[:MAX_CATEGORIES]
+            categories.append(values[commonest])
         flagged = np.flatnonzero(~known.all(axis=0))
         scale = np.where(scale > 0, scale, 1.0)
         return cls(centre, scale, flagged, categories, columns)
@@ -109,9 +109,8 @@ def kernel_matrix(
             matrix[rows] = values
         else:
             scaled = distances(left[rows], right) / length_scale
-            np.exp(
-                -scaled if kernel == "laplacian" else scaled**2 / -2, out=matrix[rows]
-            )
+            exponents = -scaled if kernel == "laplacian" else scaled**2 / -2
+            np.exp(exponents, out=matrix[rows])
     return matrix
 
 
@@ -129,7 +128,7 @@ class KernelBasis:
     exact: bool = False
 
     def __call__(self, points: HostArray) -> HostArray:
-        """Return each function's value at these points."""
+        """Return each function's value at these points: (n_rows, n_functions)."""
         values = np.empty((len(points), self.mixing.shape[1]))
         for rows in block_slices(len(points), len(self.points) // 4):
             values[rows] = self.kernel(points[rows], self.points) @ self.mixing
@@ -139,7 +138,8 @@ class KernelBasis:
 def free_basis(kernel: Kernel, points: HostArray) -> KernelBasis:
     """Span the kernels around these points."""
     gram = kernel(points, points)
-    return KernelBasis(kernel, points, _whiten(gram, gram.diagonal().max()))
+    mixing = _whiten(np.linalg.eigh(gram), gram.diagonal().max())
+    return KernelBasis(kernel, points, mixing)
 
 
 def most_exposed(
@@ -179,30 +179,27 @@ def held_basis(
     if rank is not None and not (isinstance(rank, Integral) and rank >= len(gram)):
         half = _leading(gram, rank, size)
         seen = half.T @ kernel(protected, new)
-        shadows, exact = half @ seen, False
+        interpolants, exact = half @ seen, False
     else:
         # Pivoting leaves out copies, which would make the matrix singular.
-        factor, order, n_held, _ = linalg.lapack.dpstrf(
-            gram.T, COPY * size, overwrite_a=1
-        )
-        protected, cross = (
-            protected[order[:n_held] - 1],
-            np.zeros((len(gram), len(new))),
-        )
+        factor, order, n_held, _ = dpstrf(gram.T, COPY * size, overwrite_a=1)
+        protected = protected[order[:n_held] - 1]
+        cross = np.zeros((len(gram), len(new)))
         cross[:n_held] = kernel(protected, new)
         # Unit rows in place of the rest spare a copy of the largest array here.
         factor[:, n_held:] = 0
         np.fill_diagonal(factor[n_held:, n_held:], 1)
         seen = linalg.solve_triangular(factor, cross, trans="T", check_finite=False)
-        shadows = linalg.solve_triangular(factor, seen, check_finite=False)[:n_held]
-        seen, exact = seen[:n_held], True
-    mixing = _whiten(own - seen.T @ seen, size)
-    points, mixing = np.vstack([new, protected]), np.vstack([mixing, -shadows @ mixing])
-    return KernelBasis(kernel, points, mixing, len(seen), exact)
+        interpolants = linalg.solve_triangular(factor, seen, check_finite=False)
+        seen, interpolants, exact = seen[:n_held], interpolants[:n_held], True
+    mixing = _whiten(np.linalg.eigh(own - seen.T @ seen), size)
+    mixing = np.vstack([mixing, -interpolants @ mixing])
+    return KernelBasis(kernel, np.vstack([new, protected]), mixing, len(seen), exact)
 
 
-def _whiten(gram: HostArray, size: float) -> HostArray:
-    energy, vectors = np.linalg.eigh(gram)
+def _whiten(eigenpairs: tuple[HostArray, HostArray], size: float) -> HostArray:
+    """Scale a Gram matrix's eigenvectors to orthonormal functions, but for rounding."""
+    energy, vectors = eigenpairs
     real = energy > ROUNDING * size
     return vectors[:, real] / np.sqrt(energy[real])
 
@@ -214,9 +211,7 @@ def _leading(gram: HostArray, rank: float, size: float) -> HostArray:
     if rank == 0:
         return np.zeros((len(gram), 0))
     top = len(gram) - int(rank), len(gram) - 1
-    energy, vectors = linalg.eigh(gram.T, subset_by_index=top, overwrite_a=True)
-    real = energy > ROUNDING * size
-    return vectors[:, real] / np.sqrt(energy[real])
+    return _whiten(linalg.eigh(gram.T, subset_by_index=top, overwrite_a=True), size)
 
 
 @dataclass(frozen=True, repr=False)

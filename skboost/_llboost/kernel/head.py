@@ -84,9 +84,8 @@ class Points:
 
     def median_distance(self) -> float:
         """Return the typical distance between two rows that differ."""
-        points = np.vstack(
-            [_spread(p, 300) for p in (self.old_points, self.new_points)]
-        )
+        old, new = _distinct(self.old_points, 300), _distinct(self.new_points, 300)
+        points = np.vstack([old, new])
         apart = distances(points, points)
         return float(np.median(apart[apart > 0])) if apart.any() else 1.0
 
@@ -94,17 +93,14 @@ class Points:
         """Keep so many protected rows: all the nearest, and ever fewer beyond."""
         if (n_rows := len(self.old_points)) <= most:
             return self
-        new = _spread(self.new_points, 300)
+        new = _distinct(self.new_points, 300)
         blocks = block_slices(n_rows, len(new))
-        apart = np.concatenate(
-            [distances(self.old_points[b], new).min(1) for b in blocks]
-        )
+        apart = np.hstack([distances(self.old_points[b], new).min(1) for b in blocks])
         ranks = np.arange(most) + (n_rows - most) * np.linspace(0, 1, most) ** 4
         mask = np.zeros(n_rows, dtype=bool)
         mask[np.argsort(apart, kind="stable")[ranks.astype(int)]] = True
-        return replace(
-            self, protected=self.protected.where(mask), old_points=self.old_points[mask]
-        )
+        protected = self.protected.where(mask)
+        return replace(self, protected=protected, old_points=self.old_points[mask])
 
 
 class KernelHead(ScoredHead, WeightsHead):
@@ -150,20 +146,18 @@ class KernelHead(ScoredHead, WeightsHead):
 
         kernel = partial(kernel_matrix, settings.kernel, length_scale)
         needed = points.new.marks("must_fix") | points.new.marks("stay_right")
-        centres = _spread(points.new_points, MAX_NEW_POINTS)
+        centres = _distinct(points.new_points, MAX_NEW_POINTS)
         if len(centres) == MAX_NEW_POINTS:
-            more = _spread(points.new_points[needed], MAX_NEW_POINTS)
+            more = _distinct(points.new_points[needed], MAX_NEW_POINTS)
             centres = np.vstack([centres, more])
         if settings.holds_directions:
-            self._basis = held_basis(
-                kernel, _spread(points.old_points), centres, settings.rank
-            )
+            held = _distinct(points.old_points)
+            self._basis = held_basis(kernel, held, centres, settings.rank)
         else:
-            near = _spread(points.near_the_new(5 * MAX_PROTECTED_POINTS).old_points)
-            needed = most_exposed(
-                kernel, near, _spread(centres, 100), MAX_PROTECTED_POINTS
-            )
-            self._basis = free_basis(kernel, np.vstack([centres, needed]))
+            near = _distinct(points.near_the_new(5 * MAX_PROTECTED_POINTS).old_points)
+            few = _distinct(centres, 100)
+            exposed = most_exposed(kernel, near, few, MAX_PROTECTED_POINTS)
+            self._basis = free_basis(kernel, np.vstack([centres, exposed]))
         self.keeps_outputs = self._basis.exact
 
         # One column of zeros stands in where nothing is left.
@@ -177,9 +171,8 @@ class KernelHead(ScoredHead, WeightsHead):
         elif features.any():
             protected = self._basis(points.old_points)
         self.new = HeadRows(points.new, points.new.X, features)
-        self.protected = ProtectedFeatures(
-            points.protected, points.protected.X, protected
-        )
+        old = points.protected
+        self.protected = ProtectedFeatures(old, old.X, protected)
 
         self.weights, self.has_intercept = np.zeros((scores.shape[1], size)), False
         self.scale = float(scores.std()) or 1.0
@@ -241,7 +234,7 @@ class KernelHead(ScoredHead, WeightsHead):
         )
 
 
-def _spread(points: HostArray, most: int | None = None) -> HostArray:
+def _distinct(points: HostArray, most: int | None = None) -> HostArray:
     """Return the distinct points, or some of them, whatever order they came in."""
     if not len(points):
         return points
@@ -251,15 +244,8 @@ def _spread(points: HostArray, most: int | None = None) -> HostArray:
 
 def trial_settings(settings: Settings) -> Settings:
     """Hold outputs, which shows what the protected rows allow, as folds would not."""
-    return replace(
-        settings,
-        gamma="auto",
-        rank=None,
-        preserve="outputs",
-        max_drift=None,
-        scoring=None,
-        verbose=0,
-    )
+    search = replace(settings, gamma="auto", scoring=None, verbose=0)
+    return replace(search, rank=None, preserve="outputs", max_drift=None)
 
 
 def held_out_gain(head: Head, settings: Settings) -> float:

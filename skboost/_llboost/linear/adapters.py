@@ -65,7 +65,8 @@ class LinearAdapter:
 
     def outputs(self, X: Any) -> Iterator[Outputs]:
         """Run the estimator's own methods on a block of the rows at a time."""
-        matrix, features = self._matrices(X)
+        matrix, hidden = as_matrix(X, finite=False), self.hidden(X)
+        features = matrix if hidden is X else hidden
         for rows in row_blocks(features, len(getattr(self.head, "classes_", "1"))):
             run = partial(self._call, X=matrix[rows])
             if not is_classifier(self.head):
@@ -73,22 +74,16 @@ class LinearAdapter:
                 yield Outputs(predictions.reshape(len(predictions), -1).T)
                 continue
             scores = self._scores(features[rows])
-            has_shares = hasattr(self.estimator, "predict_proba")
-            yield Outputs(
-                scores,
-                self._labels(run("predict"), len(scores)),
-                partial(run, "predict_proba") if has_shares else None,
-            )
+            has_proba = hasattr(self.estimator, "predict_proba")
+            probabilities = partial(run, "predict_proba") if has_proba else None
+            labels = self._labels(run("predict"), len(scores))
+            yield Outputs(scores, labels, probabilities)
 
     def margins(self, X: Any) -> Iterator[Outputs]:
         """Yield the head's scores alone, for rows that are too many for more."""
         matrix = as_matrix(self.hidden(X), finite=False)
         for rows in row_blocks(matrix, len(getattr(self.head, "classes_", "1"))):
             yield Outputs(self._scores(matrix[rows]))
-
-    def _matrices(self, X: Any) -> tuple[Any, Any]:
-        matrix, hidden = as_matrix(X, finite=False), self.hidden(X)
-        return matrix, matrix if hidden is X else hidden
 
     def _call(self, method: str, X: Any) -> HostArray:
         return call_unnamed(self.estimator, method, X)
@@ -152,8 +147,7 @@ class ThresholdAdapter(_SameFeatures):
 
     def __init__(self, estimator: Any, X: Any) -> None:
         self.estimator, self.head = estimator, estimator.estimator_
-        matrix = as_matrix(X, whole=True)
-        affine = AffineHead(self.head, matrix, matrix)
+        affine = AffineHead(self.head, as_matrix(X, whole=True))
         uses_proba = cuts_probabilities(estimator)
         if len(affine.coef) > 1 or (uses_proba and not affine.gives_logits):
             raise refusal(estimator, "its threshold is not on one logit or one score")
@@ -168,9 +162,7 @@ class PerLabelAdapter(_SameFeatures):
 
     def __init__(self, estimator: Any, X: Any) -> None:
         self.estimator, matrix = estimator, as_matrix(X, whole=True)
-        self._parts = [
-            AffineHead(part, matrix, matrix) for part in estimator.estimators_
-        ]
+        self._parts = [AffineHead(part, matrix) for part in estimator.estimators_]
         if any(classes.tolist() != [0, 1] for classes in estimator.classes_):
             raise refusal(estimator, "not all of its outputs are labels of 0 and 1")
         weights = np.vstack([part.weights for part in self._parts])
@@ -211,9 +203,7 @@ class GBLinearAdapter(LinearAdapter):
         self._stored = json.loads(estimator.get_booster().save_raw("json"))
         self._model = self._stored["learner"]["gradient_booster"]["model"]
         width = estimator.n_features_in_
-        self._weights = np.array(self._model["weights"], np.float32).reshape(
-            width + 1, -1
-        )
+        self._weights = np.float32(self._model["weights"]).reshape(width + 1, -1)
         # The margin at the origin is the bias plus the base score.
         self._origin = self._scores(np.zeros((1, width), np.float32))[:, 0]
         coef, classes = self._weights[:-1].T, getattr(estimator, "classes_", None)
@@ -228,9 +218,8 @@ class GBLinearAdapter(LinearAdapter):
         weights = np.vstack([np.atleast_2d(head.coef_).T, bias])
         self._model["weights"] = weights.ravel().tolist()
         model = copy.deepcopy(self.estimator)
-        model.get_booster().load_model(
-            bytearray(json.dumps(self._stored, ensure_ascii=False), "utf-8")
-        )
+        text = json.dumps(self._stored, ensure_ascii=False)
+        model.get_booster().load_model(bytearray(text, "utf-8"))
         return model
 
     def scored(self, head: Any) -> Any:
@@ -271,10 +260,8 @@ class MLPAdapter(LinearAdapter):
     def with_head(self, head: Any) -> Any:
         """Return a copy of the MLP with a new last layer."""
         mlp = copy.deepcopy(self.estimator)
-        mlp.coefs_[-1], mlp.intercepts_[-1] = (
-            head.coef_.T.copy(),
-            head.intercept_.copy(),
-        )
+        mlp.coefs_[-1] = head.coef_.T.copy()
+        mlp.intercepts_[-1] = head.intercept_.copy()
         return mlp
 
 
@@ -291,9 +278,7 @@ class SkorchAdapter(LinearAdapter):
         run = partial(self._run, X, first_only=True)
         self._last = find_last_layer(net.module_, run).probed(run)
         if not self._last.is_plain:
-            raise refusal(
-                estimator, "its last layer is tied or not affine (see skboost.nn)"
-            )
+            raise refusal(net, "its last layer is tied or not affine (see skboost.nn)")
         if self._last.layout != "samples":
             raise refusal(estimator, "its last layer runs per token (see skboost.nn)")
         kind = "classes" if is_classifier(net) else "values"
@@ -357,9 +342,8 @@ def adapter_for(unwrapped: Unwrapped, X: Any) -> LinearAdapter:
     """Return the adapter for a fitted model whose last layer takes rows like ``X``."""
     estimator = unwrapped.last
     if unwrapped.thresholded is not None:
-        return ThresholdAdapter(
-            wrappers.with_decider(unwrapped.thresholded, estimator), X
-        )
+        thresholded = wrappers.with_decider(unwrapped.thresholded, estimator)
+        return ThresholdAdapter(thresholded, X)
     if isinstance(estimator, MLPClassifier | MLPRegressor):
         return MLPAdapter(estimator, X)
     if isinstance(estimator, MultiOutputClassifier):

@@ -2,7 +2,7 @@
 
 ``coef_`` is believed only if it reproduces the outputs. Otherwise the weights are
 measured by finite differences along each axis, and a model that is not affine is
-refused.
+refused. ``head`` and ``adapters`` call this.
 """
 
 import copy
@@ -46,24 +46,18 @@ class AffineHead:
         Whether a perturbation has a last column for the intercept.
     """
 
-    def __init__(self, estimator: Any, protected: Any, validation: Any) -> None:
-        self.estimator = estimator
-        self._rows = rows = stack_rows(*map(spread_rows, (protected, validation)))
-        if sparse.issparse(rows) and not sparse.issparse(protected):
-            self._rows = rows = rows.toarray()
+    def __init__(self, estimator: Any, *matrices: Any) -> None:
+        self.estimator, rows = estimator, stack_rows(*map(spread_rows, matrices))
+        # The head is known to take rows in the form of the first matrix.
+        self._rows = rows = rows if sparse.issparse(matrices[0]) else as_dense(rows)
         self.intercept = output_at_origin(estimator, rows)
-        declared = self._declared_coef()
-        self.coef = (
-            measure_coef(estimator, rows, protected, validation)
-            if declared is None
-            else declared
-        )
+        coef = declared = self._declared_coef()
+        self.coef = measure_coef(estimator, rows, *matrices) if coef is None else coef
         self.multilabel = is_classifier(estimator) and is_multilabel(estimator, rows)
         if is_classifier(estimator) and not self.multilabel:
             check_decisions(estimator, rows)
-        self.has_intercept = bool(
-            getattr(estimator, "fit_intercept", False) or self.intercept.any()
-        )
+        fits_intercept = getattr(estimator, "fit_intercept", False)
+        self.has_intercept = bool(fits_intercept or self.intercept.any())
         self._writable = declared is not None and self._takes_new_weights()
 
     @property
@@ -75,11 +69,7 @@ class AffineHead:
     @cached_property
     def terms(self) -> float:
         """The size of the sums that make an output, which their rounding follows."""
-        return float(
-            np.max(
-                times_weights(abs(self._rows), np.abs(self.coef)) + abs(self.intercept)
-            )
-        )
+        return _size_of_terms(self._rows, self.coef, self.intercept)
 
     @cached_property
     def gives_logits(self) -> bool:
@@ -91,7 +81,7 @@ class AffineHead:
         scores = outputs_of(self.estimator, rows)
         expected = expit(scores) if self.multilabel else logistic_link(scores)
         actual = call_unnamed(self.estimator, "predict_proba", rows)
-        return agree(actual, expected, 1.0, 1e-6)
+        return agree(actual, expected, 1e-6)
 
     def perturbed_weights(self, perturbation: HostArray) -> tuple[HostArray, Any]:
         """Return the new coef and intercept, in the head's own shapes and precision."""
@@ -148,7 +138,17 @@ class AffineHead:
             return None
         if self.gives_logits:
             return logistic_link
-        return borrow_link(self.estimator, self.coef, self.intercept, self._rows)
+        # The head lends its own link, through the columns that steer its scores best.
+        head, coef, is_sparse = self.estimator, self.coef, sparse.issparse(self._rows)
+        columns = linalg.qr(coef, mode="r", pivoting=True)[1][: len(coef)]
+        if np.linalg.matrix_rank(coef[:, columns]) < len(coef):
+            raise ValueError(
+                f"{type(head).__name__} has no coef_ to change, and its probabilities "
+                "cannot be carried over because its scores are linearly dependent. Use "
+                "LogisticRegression, or give raw weights to make_head."
+            )
+        inverse = np.linalg.pinv(coef[:, columns].T.astype(np.float64))
+        return BorrowedLink(head, columns, inverse, self.intercept, is_sparse)
 
     def _declared_coef(self) -> HostArray | None:
         """Return ``coef_`` as a matrix, if it does give the head's outputs."""
@@ -159,11 +159,8 @@ class AffineHead:
         if coef.shape != (len(self.intercept), self._rows.shape[1]):
             return None
         coef = coef.astype(np.result_type(coef, np.float32), copy=False)
-        return (
-            coef
-            if has_weights(self.estimator, coef, self.intercept, self._rows)
-            else None
-        )
+        is_true = has_weights(self.estimator, coef, self.intercept, self._rows)
+        return coef if is_true else None
 
     def _takes_new_weights(self) -> bool:
         """Try whether setting ``coef_`` and ``intercept_`` moves the outputs."""
@@ -193,7 +190,7 @@ def call_unnamed(head: Any, method: str, X: Any) -> HostArray:
     """Call a method on rows that are known to be finite, but may have no names."""
     with config_context(assume_finite=True):
         values = getattr(_unnamed(head), method)(X)
-    return values.toarray() if sparse.issparse(values) else np.asarray(values)
+    return np.asarray(as_dense(values))
 
 
 def _unnamed(part: Any) -> Any:
@@ -244,9 +241,7 @@ def spread_rows(X: Any) -> Any:
 
 def mix(weights: HostArray, rows: Any) -> Any:
     """Return ``weights @ rows``, sparse if the rows are."""
-    return (
-        sparse.csr_matrix(weights) @ rows if sparse.issparse(rows) else weights @ rows
-    )
+    return (sparse.csr_matrix(weights) if sparse.issparse(rows) else weights) @ rows
 
 
 def _check_affine(head: Any, rows: Any) -> None:
@@ -260,7 +255,7 @@ def _check_affine(head: Any, rows: Any) -> None:
     except (ValueError, IndexError) as error:
         raise refusal(head, f"it rejects mixtures of its rows ({error})") from error
     expected = mixed[0] + weights @ (real - mixed[0])
-    if not agree(mixed, expected, np.abs(expected).max(), 1e-6):
+    if not agree(mixed, expected, 1e-6 * np.abs(expected).max()):
         method, reason = output_method(head), "is not a linear function of its features"
         if hasattr(head, "decision_function_shape") and len(head.classes_) > 2:
             reason += ", for its classes vote one against one (LinearSVC's do not)"
@@ -301,22 +296,22 @@ def check_decisions(head: Any, rows: Any) -> None:
         raise refusal(head, reason)
 
 
-def agree(
-    actual: HostArray, expected: HostArray, size: float, tolerance: float
-) -> bool:
-    """Tell whether two arrays match, to ``tolerance`` of ``size``."""
-    return actual.shape == expected.shape and bool(
-        np.abs(actual - expected).max() <= tolerance * size
-    )
+def agree(actual: HostArray, expected: HostArray, tolerance: float) -> bool:
+    """Tell whether two arrays have one shape, and differ by ``tolerance`` at most."""
+    same_shape = actual.shape == expected.shape
+    return same_shape and bool(np.abs(actual - expected).max() <= tolerance)
+
+
+def _size_of_terms(rows: Any, coef: HostArray, intercept: HostArray) -> float:
+    return float(np.max(times_weights(abs(rows), np.abs(coef)) + np.abs(intercept)))
 
 
 def has_weights(head: Any, coef: HostArray, intercept: HostArray, rows: Any) -> bool:
     """Tell whether the head's outputs on ``rows`` are ``rows @ coef.T + intercept``."""
-    size = np.max(times_weights(abs(rows), np.abs(coef)) + np.abs(intercept))
-    tolerance = max(AFFINE_TOLERANCE, 16 * float(np.finfo(coef.dtype).eps))
-    return agree(
-        outputs_of(head, rows), times_weights(rows, coef) + intercept, size, tolerance
-    )
+    share = max(AFFINE_TOLERANCE, 16 * float(np.finfo(coef.dtype).eps))
+    tolerance = share * _size_of_terms(rows, coef, intercept)
+    expected = times_weights(rows, coef) + intercept
+    return agree(outputs_of(head, rows), expected, tolerance)
 
 
 def output_at_origin(head: Any, rows: Any) -> HostArray:
@@ -330,10 +325,8 @@ def measure_coef(head: Any, rows: Any, *all_rows: Any) -> HostArray:
     n_features, origin = rows.shape[1], output_at_origin(head, rows)
     # A long step keeps the intercept's rounding out of the slope.
     step = 1024 * max(float(abs(rows).max()), 1.0)
-    axes, is_sparse = (
-        step * sparse.identity(n_features, format="csr"),
-        sparse.issparse(rows),
-    )
+    axes = step * sparse.identity(n_features, format="csr")
+    is_sparse = sparse.issparse(rows)
     outputs = [
         outputs_of(head, axes[block] if is_sparse else axes[block].toarray())
         for block in block_slices(n_features, 1 if is_sparse else n_features)
@@ -365,21 +358,5 @@ class BorrowedLink:
         values = (scores - self.intercept) @ self.inverse
         axes = sparse.identity(self.head.n_features_in_, format="csr")[self.columns]
         rows = sparse.csr_matrix(values) @ axes
-        return call_unnamed(
-            self.head, "predict_proba", rows if self.is_sparse else rows.toarray()
-        )
-
-
-def borrow_link(
-    head: Any, coef: HostArray, intercept: HostArray, rows: Any
-) -> BorrowedLink:
-    """Return the head's link, through the columns that steer its scores best."""
-    columns = linalg.qr(coef, mode="r", pivoting=True)[1][: len(coef)]
-    if np.linalg.matrix_rank(coef[:, columns]) < len(coef):
-        raise ValueError(
-            f"{type(head).__name__} has no coef_ to change, and its probabilities "
-            "cannot be carried over because its scores are linearly dependent. Use "
-            "LogisticRegression, or give raw weights to make_head."
-        )
-    inverse = np.linalg.pinv(coef[:, columns].T.astype(np.float64))
-    return BorrowedLink(head, columns, inverse, intercept, sparse.issparse(rows))
+        rows = rows if self.is_sparse else rows.toarray()
+        return call_unnamed(self.head, "predict_proba", rows)

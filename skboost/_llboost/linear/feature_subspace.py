@@ -1,4 +1,8 @@
-"""The public summary of protected rows."""
+"""``FeatureSubspace``, the public summary of protected rows.
+
+It checks the user's batches, has ``summary`` condense them, and remembers the
+directions that ``subspace`` finds in the result. Solvers use it for rows in memory too.
+"""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
@@ -10,19 +14,17 @@ import array_api_compat
 from skboost._llboost.linear.subspace import Subspace, find_subspace
 from skboost._llboost.linear.summary import (
     Summary,
+    block_summaries,
     check_subspace_fits,
     combine,
-    read_blocks,
     summarise_on_cluster,
 )
 from skboost._utils.backend import (
     Backend,
     HostArray,
+    backend_near,
     check_device,
-    choose_device,
     cpu_backend,
-    gpu_holding,
-    open_backend,
 )
 from skboost._utils.containers import column_names, count_entries
 
@@ -76,9 +78,7 @@ class FeatureSubspace:
     _summary: Summary
     feature_names: tuple[str, ...] | None = None
     # By device and intercept. Pickles leave it out.
-    _factorised: dict[tuple[str, bool], Subspace] = field(
-        default_factory=dict, init=False
-    )
+    _found: dict[tuple[str, bool], Subspace] = field(default_factory=dict, init=False)
 
     def __post_init__(self) -> None:
         if not isinstance(self._summary, Summary):
@@ -186,22 +186,20 @@ class FeatureSubspace:
 
     @classmethod
     def _from_named(cls, named: Iterable[tuple[str, Any]], device: str) -> Self:
-        check_device(device)
         named = iter(named)
         if (first := next(named, None)) is None:
             raise ValueError(_NO_ROWS)
         names: list[tuple[str, ...]] = []
-        device = choose_device(device, gpu_holding(first[1]), 0)
-        with open_backend(device, 0) as backend:
+        with backend_near(first[1], device) as backend:
             parts = _consistent_blocks(chain([first], named), names, backend)
             return cls(combine(parts, backend), *names)
 
     def _directions(self, backend: Backend, intercept: bool) -> Subspace:
         """Return all the directions of the rows, found once for each device."""
         key = backend.name, intercept
-        if key not in self._factorised:
-            self._factorised[key] = find_subspace(self._summary, backend, intercept)
-        return self._factorised[key]
+        if key not in self._found:
+            self._found[key] = find_subspace(self._summary, backend, intercept)
+        return self._found[key]
 
     def _check_columns(self, width: int, names: Any, what: str) -> None:
         own = self.n_features, self.feature_names
@@ -220,9 +218,7 @@ class FeatureSubspace:
     def __setstate__(self, state: dict[str, Any]) -> None:
         fields = dict(state)
         names = fields.pop("feature_names")
-        vars(self).update(
-            _summary=Summary(**fields), feature_names=names, _factorised={}
-        )
+        vars(self).update(_summary=Summary(**fields), feature_names=names, _found={})
 
 
 def _consistent_blocks(
@@ -231,7 +227,7 @@ def _consistent_blocks(
     """Read batches that must have the same columns; the first names go in ``names``."""
     width, n_rows, n_entries = 0, 0, 0
     for name, batch in named:
-        for index, part in enumerate(read_blocks(batch, name, backend)):
+        for index, part in enumerate(block_summaries(batch, name, backend)):
             if index == 0:
                 width = width or part.rows.shape[1]
                 if (own := column_names(batch)) and not names:

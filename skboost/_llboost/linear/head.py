@@ -76,18 +76,14 @@ class LinearHead(WeightsHead):
             rows = ProtectedFeatures(protected, *self._features(X, whole=False))
         in_passes = settings.in_passes and rows.has_rows
         some = self._sample(rows.matrix) if in_passes else None
-        matrix = (
-            rows.matrix
-            if some is None
-            else as_matrix(blocks.fetch_rows(rows.matrix, some))
-        )
-        self._affine = affine = AffineHead(
-            head := self._adapter.head, matrix, self.new.matrix
-        )
+        head, matrix = self._adapter.head, rows.matrix
+        if some is not None:
+            matrix = as_matrix(blocks.fetch_rows(matrix, some))
+        self._affine = affine = AffineHead(head, matrix, self.new.matrix)
         self.n_outputs, self.has_intercept = len(affine.coef), affine.has_intercept
-        self.protected = (
-            rows if some is None else self._stored(rows, some, matrix, settings)
-        )
+        if some is not None:
+            rows = self._stored(rows, some, matrix, settings)
+        self.protected = rows
         self.classes = head.classes_ if is_classifier(head) else None
         self.precision = max(precision_of(a.dtype) for a in (affine.coef, matrix))
         self.terms, self.multilabel = affine.terms, affine.multilabel
@@ -166,17 +162,16 @@ class LinearHead(WeightsHead):
     def _stored(
         self, rows: HeadRows, some: HostArray, matrix: Any, settings: Settings
     ) -> StoredRows:
-        whole = rows.sample
+        """Leave the rows where they are, but for ``matrix``, which has ``some``."""
+        whole, device = rows.sample, (settings.device, settings.verbose)
         along = whole.X, whole.weights, whole.positions
-        stored = blocks.RowSource(
-            rows.matrix, self.n_outputs, *along, settings.device, settings.verbose
-        )
-        sample = Sample(
-            matrix, None, None if whole.weights is None else whole.weights[some]
-        )
+        stored = blocks.RowSource(rows.matrix, self.n_outputs, *along, *device)
+        weights = None if whole.weights is None else whole.weights[some]
+        sample = Sample(matrix, None, weights)
         return StoredRows(sample, matrix, matrix, stored, self.weights, self._pair)
 
     def _pair(self, model: Any, step: HostArray | None) -> HeadPair | None:
+        """Pair a patched model with the old, if both take the stored features."""
         if self._unwrapped.steps or is_network(self._adapter.estimator):
             return None
         patched, affine = unwrap(model, targets=False), self._affine
@@ -231,15 +226,15 @@ def with_classes(model: Any, new: Sample, protected: Sample | FeatureSubspace) -
             f"{old.tolist()}. Convert y to the head's type."
         )
     matrix = as_matrix(X, whole=True)
-    affine = AffineHead(last, matrix, matrix)
+    affine = AffineHead(last, matrix)
     weights = affine.weights
     if len(weights) == 1:
         weights = np.vstack([-weights, weights]) / 2
     start = weights.mean(axis=0)
-    start[-1] -= HANDICAP * affine.has_intercept * _logit_size(affine, matrix)
-    weights = np.vstack([weights, np.tile(start, (len(added), 1))]).astype(
-        affine.coef.dtype
-    )
+    # Scores that are no logits get a handicap in proportion to their spread.
+    unit = 1.0 if affine.gives_logits else float(np.std(matrix @ affine.coef.T)) / 4
+    start[-1] -= HANDICAP * affine.has_intercept * unit
+    weights = np.vstack([weights, *[start] * len(added)], dtype=affine.coef.dtype)
     classes = np.concatenate([old, added])
     if (old[:-1] < old[1:]).all():
         order = np.argsort(classes)
@@ -268,10 +263,3 @@ def with_classes(model: Any, new: Sample, protected: Sample | FeatureSubspace) -
                 "intercept."
             )
     return grown
-
-
-def _logit_size(affine: AffineHead, matrix: Any) -> float:
-    """Return the size of a logit, for scores that are none."""
-    if affine.gives_logits:
-        return 1.0
-    return float(np.std(matrix @ affine.coef.T)) / 4

@@ -7,7 +7,8 @@ have the shape (n_outputs, n_rows), and a point (n_outputs, size).
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from functools import partial
+from typing import Any, Self, TypeAlias
 
 import numpy as np
 from scipy import sparse
@@ -114,6 +115,10 @@ class ConstrainedRows:
     constraints: tuple[LinearConstraint, ...]
 
 
+#: Rows whose constraints a projection keeps.
+RowSet: TypeAlias = PenalisedRows | ConstrainedRows
+
+
 @dataclass(frozen=True)
 class Problem:
     """Rows in the same coordinates. ``protected`` is None if no step can move them."""
@@ -142,7 +147,11 @@ class Coordinates:
 
 @dataclass(frozen=True)
 class Reduction:
-    """Three ways to give the named ``matrices`` coordinates outside ``held``."""
+    """Three ways to give the named ``matrices`` coordinates outside ``held``.
+
+    The names are "new", and maybe "fixed" and "protected". ``for_draws`` says that the
+    random solver will search them.
+    """
 
     matrices: dict[str, Any]
     held: subspace.Subspace
@@ -158,29 +167,24 @@ class Reduction:
         """
         shapes = [matrix.shape for matrix in self.matrices.values()]
         n_rows, width = sum(n for n, _ in shapes), shapes[0][1]
-        large_sparse = sparse.issparse(self.matrices["protected"]) and (
-            min(n_rows, width) > SMALL_SPARSE_SIDE
-        )
-        if large_sparse and iterative and self.held.basis.size == 0:
+        is_sparse = sparse.issparse(self.matrices["protected"])
+        is_large = min(n_rows, width) > SMALL_SPARSE_SIDE
+        if is_sparse and is_large and iterative and self.held.basis.size == 0:
             return self.columns()
         return self.whole_complement() if n_rows > width else self.span()
 
     def span(self) -> Coordinates:
         """Use the span of the rows, which are formed in it."""
         backend, stack = self.backend, stack_rows(*self.matrices.values())
-        rows = ScaledRows(stack, backend, self.intercept, units=self.units)
-        space, formed = subspace.find_search_space(
-            rows, self.held, for_draws=self.for_draws
-        )
+        rows = self._scaled(stack)
+        space, formed = subspace.find_search_space(rows, self.held, self.for_draws)
         features, start = {}, 0
         for name, matrix in self.matrices.items():
             stop = start + matrix.shape[0]
             features[name], start = DesignMatrix(formed[start:stop, :], backend), stop
 
-        if "fixed" in features:
-            features["fixed"] = self._without_rounding(
-                features["fixed"], rows.precision
-            )
+        if (fixed := features.get("fixed")) is not None:
+            features["fixed"] = self._without_rounding(fixed, rows.precision)
 
         def lift(point: Array) -> HostArray:
             return self._restore(backend.to_host(space.lift(point)))
@@ -197,12 +201,8 @@ class Reduction:
             basis, size = backend.asarray(self._restore(free)), len(free)
         elif any(map(sparse.issparse, self.matrices.values())):
             basis = backend.asarray(np.eye(size))  # which asks for a Gram matrix
-        features = {
-            name: DesignMatrix.of(
-                matrix, backend, basis=basis, intercept=self.intercept
-            )
-            for name, matrix in self.matrices.items()
-        }
+        design = partial(DesignMatrix.of, basis=basis, intercept=self.intercept)
+        features = {name: design(m, backend) for name, m in self.matrices.items()}
 
         def lift(point: Array) -> HostArray:
             return backend.to_host(point if basis is None else point @ basis)
@@ -213,17 +213,13 @@ class Reduction:
         """Use the columns that are not zero, so that sparse rows stay sparse."""
         backend = self.backend
         formed = {
-            name: ScaledRows(
-                sparse.csr_array(m), backend, self.intercept, units=self.units
-            ).host()
-            for name, m in self.matrices.items()
+            name: self._scaled(sparse.csr_array(matrix)).host()
+            for name, matrix in self.matrices.items()
         }
         width = formed["protected"].shape[1]
         counts = sum(np.bincount(m.indices, minlength=width) for m in formed.values())
         used = np.flatnonzero(counts)
-        features = {
-            name: DesignMatrix(m[:, used], backend) for name, m in formed.items()
-        }
+        features = {key: DesignMatrix(m[:, used], backend) for key, m in formed.items()}
 
         def lift(point: Array) -> HostArray:
             perturbation = np.zeros((point.shape[0], width))
@@ -235,12 +231,13 @@ class Reduction:
     def _without_rounding(self, fixed: DesignMatrix, precision: float) -> DesignMatrix:
         """Clear what rounding left of rows in the held span, or a step would use it."""
         backend, xp = self.backend, self.backend.xp
-        whole = ScaledRows(
-            self.matrices["fixed"], backend, self.intercept, units=self.units
-        ).host()
+        whole = self._scaled(self.matrices["fixed"]).host()
         noise = max(1e-9, 16 * precision) ** 2 * backend.asarray((whole**2).sum(axis=1))
         real = xp.sum(fixed.matrix**2, axis=1) > noise
         return DesignMatrix(xp.where(real[:, None], fixed.matrix, 0.0), backend)
+
+    def _scaled(self, matrix: Any) -> ScaledRows:
+        return ScaledRows(matrix, self.backend, self.intercept, units=self.units)
 
     def _restore(self, weights: HostArray) -> HostArray:
         return weights if self.units is None else self.units.restore(weights)

@@ -32,7 +32,7 @@ from skboost._llboost.linear.feature_subspace import FeatureSubspace
 from skboost._llboost.linear.problem import ProtectedFeatures, WeightsHead
 from skboost._llboost.linear.summary import rows_with_gram, summarise
 from skboost._utils.backend import Array, Backend, HostArray
-from skboost._utils.blocks import Blocks, RowSource, fetch_rows
+from skboost._utils.blocks import Blocks, RowSource, affine_scores, fetch_rows
 from skboost._utils.containers import every_nth, precision_of
 from skboost._utils.design_matrix import gram_with_ones
 
@@ -61,28 +61,17 @@ class HeadPair:
     ) -> Iterator[tuple[Outputs, Outputs]]:
         """Yield the outputs before and after."""
         if backend.name == "cpu" or self.weights is None:
+            runs = [h.margins if self.weights else h.outputs for h in self.heads]
             for block in map(backend.fetch, blocks):
-                runs = (
-                    h.outputs(block) if self.weights is None else h.margins(block)
-                    for h in self.heads
-                )
-                yield from zip(*runs, strict=True)
+                yield from zip(*(run(block) for run in runs), strict=True)
             return
         own = self.weights[0][0].dtype.name
         maps = [[backend.asarray(part, own) for part in each] for each in self.weights]
         for block in blocks:
-            single = block.dtype == (backend.xp if backend.owns(block) else np).float32
+            single = backend.float_type(block) == "float32"
             rows = backend.asarray(block, own if single else "float64")
-            before, after = (
-                _device_outputs(rows, coef, bias, backend) for coef, bias in maps
-            )
-            yield before, after
-
-
-def _device_outputs(
-    rows: Array, coef: Array, intercept: Array, backend: Backend
-) -> Outputs:
-    return Outputs(backend.asarray(coef @ rows.T + intercept[:, None]))
+            old, new = (backend.asarray(w @ rows.T + bias[:, None]) for w, bias in maps)
+            yield Outputs(old), Outputs(new)
 
 
 @dataclass(frozen=True)
@@ -117,12 +106,48 @@ class StoredRows(ProtectedFeatures):
         return FeatureSubspace(summarise(matrix, weights, backend))
 
     def gram_factor(self, link: Link, backend: Backend) -> tuple[Any, HostArray]:
-        return gram_factor(self.stored, self.weights, link, backend)
+        """Compress the protected rows into a curvature-weighted Gram factor."""
+        enough = max(MIN_GRAM_ROWS, ROWS_PER_FEATURE * self.matrix.shape[1])
+        step = max(1, self.n_rows // enough) if link.needs_rows else 1
+        read = partial(_gram, self.weights, link, self.stored.weights, step)
+        add = partial(reduce, np.add)
+        gram = step * self.stored.reduce(read, add, backend, "summary")
+        if not np.isfinite(gram).all():
+            raise ValueError(
+                "A protected row contains NaN, infinity or a value too large to "
+                "square. Drop or impute such rows."
+            )
+        return rows_with_gram(gram)
 
     def screen(
         self, step: Step, promises: Sequence[Constraint], backend: Backend
     ) -> Findings:
-        return screen(self.stored, self.matrix, self.weights, step, promises, backend)
+        """Return what ``step`` probably breaks; nothing, if a check is as cheap."""
+        labels = promises[0] if len(promises) == 1 else None
+        pays = len(self.weights) >= MANY_OUTPUTS and backend.name == "cpu"
+        if not (pays and isinstance(labels, KeepLabels)):
+            return super().screen(step, promises, backend)
+        sample, link = self.matrix, labels.link
+        weights, step = self.weights.astype(sample.dtype), step.astype(sample.dtype)
+        change = affine_scores(sample[every_nth(len(sample), N_TRIED)], step)
+        cuts = change.max(axis=1, initial=0) - change.min(axis=1, initial=0)
+        wide = labels.margin + float(np.quantile(cuts, 0.99))
+
+        def check_narrow_leads(blocks: Blocks, worker: Backend) -> Findings:
+            parts = [Findings(0.0, 0, {})]
+            for rows, block in blocks:
+                X = np.asarray(worker.fetch(block), weights.dtype)
+                with np.errstate(invalid="ignore"):  # the check reports NaN
+                    scores = affine_scores(X, weights).T
+                    leads = link.leads(scores, link.decide(scores), np).min(axis=0)
+                if len(close := np.flatnonzero(leads < wide)):
+                    old = scores.T[close].T
+                    pair = Outputs(old), Outputs(old + affine_scores(X[close], step).T)
+                    found = check_outputs([pair], link, [labels])
+                    parts.append(found.at(rows.start + close))
+            return Findings.merge(parts)
+
+        return self.stored.reduce(check_narrow_leads, Findings.merge, backend, "search")
 
     def compare(
         self,
@@ -135,8 +160,14 @@ class StoredRows(ProtectedFeatures):
     ) -> Findings:
         if (pair := self.pair(model, step)) is None:
             return head.compare(model, self.stored.given, link, promises)
-        read = partial(_check_blocks, pair, link, promises)
-        findings = self.stored.reduce(read, Findings.merge, backend, "check")
+
+        def check(blocks: Blocks, worker: Backend) -> Findings:
+            rows, first = next(blocks)
+            pairs = pair.outputs(chain([first], (each for _, each in blocks)), worker)
+            with np.errstate(invalid="ignore"):  # NaN is reported below
+                return check_outputs(pairs, link, promises, rows.start)
+
+        findings = self.stored.reduce(check, Findings.merge, backend, "check")
         if math.isnan(findings.drift):
             raise ValueError(
                 "A protected row contains NaN or infinity. Drop or impute such rows."
@@ -154,20 +185,6 @@ class StoredRows(ProtectedFeatures):
             broken={kind: close[rows] for kind, rows in real.broken.items()},
             n_flips=real.n_flips if labels_kept else findings.n_flips,
         )
-
-
-def _check_blocks(
-    pair: HeadPair,
-    link: Link,
-    promises: Sequence[Constraint],
-    blocks: Blocks,
-    backend: Backend,
-) -> Findings:
-    blocks = iter(blocks)
-    rows, block = next(blocks)
-    pairs = pair.outputs(chain([block], (each for _, each in blocks)), backend)
-    with np.errstate(invalid="ignore"):  # the caller reports NaN
-        return check_outputs(pairs, link, promises, rows.start)
 
 
 @dataclass(frozen=True)
@@ -213,7 +230,7 @@ class SummarisedRows(ProtectedFeatures):
         """
         summary = self.given._summary
         width = summary.rows.shape[1]
-        changes = summary.rows @ step[:, :width].T + step[:, width:].sum(axis=1)
+        changes = affine_scores(summary.rows, step)
         # Float32 products leave a summary's least energies uncertain by a few percent.
         together = 1.05 * np.sqrt(summary.weights @ changes**2)
 
@@ -228,26 +245,6 @@ class SummarisedRows(ProtectedFeatures):
         return float(np.max(np.minimum(together + lost, reach(step)) + rounding))
 
 
-def gram_factor(
-    stored: RowSource, weights: HostArray, link: Link, backend: Backend
-) -> tuple[HostArray, HostArray]:
-    """Compress the protected rows into a curvature-weighted Gram factor.
-
-    ``weights`` are the head's, and give each row's old scores.
-    """
-    n_rows, width = stored.matrix.shape
-    enough = max(MIN_GRAM_ROWS, ROWS_PER_FEATURE * width)
-    step = max(1, n_rows // enough) if link.needs_rows else 1
-    read = partial(_gram, weights, link, stored.weights, step)
-    gram = step * stored.reduce(read, partial(reduce, np.add), backend, "summary")
-    if not np.isfinite(gram).all():
-        raise ValueError(
-            "A protected row contains NaN, infinity or a value too large to square. "
-            "Drop or impute such rows."
-        )
-    return rows_with_gram(gram)
-
-
 def _gram(
     weights: HostArray,
     link: Link,
@@ -256,15 +253,17 @@ def _gram(
     blocks: Blocks,
     backend: Backend,
 ) -> HostArray:
-    """Return the Gram matrix of every ``step``-th row, with a last column of ones."""
+    """Return the Gram matrix of every ``step``-th row, with a last column of ones.
+
+    A row is weighted by the link's curvature at the scores that ``weights`` give it.
+    """
     xp, head, gram = backend.xp, backend.asarray(weights), backend.zeros()
 
     def sample(rows: slice, block: Array) -> tuple[Array, Array]:
         first = min(-rows.start % step, block.shape[0])
         shares = np.ones(block.shape[0]) if row_weights is None else row_weights[rows]
-        return backend.asarray(block[first::step, :]), backend.asarray(
-            shares[first::step]
-        )
+        taken = block[first::step, :], shares[first::step]
+        return backend.asarray(taken[0]), backend.asarray(taken[1])
 
     # With few rows at a time, adding to the matrix would cost more than the product.
     samples = starmap(sample, blocks)
@@ -272,58 +271,8 @@ def _gram(
         X, shares = map(xp.concat, zip(*some, strict=True))
         with np.errstate(over="ignore", invalid="ignore"):
             if link.needs_rows:
-                width = X.shape[1]
-                scores = (
-                    head[:, :width] @ X.T + xp.sum(head[:, width:], axis=1)[:, None]
-                )
+                intercepts = xp.sum(head[:, X.shape[1] :], axis=1, keepdims=True)
+                scores = head[:, : X.shape[1]] @ X.T + intercepts
                 shares = shares * link.curvature(scores, xp) / link.drift_curvature
             gram = gram + gram_with_ones(X, shares, backend)
     return backend.to_host(gram)
-
-
-def screen(
-    stored: RowSource,
-    sample: HostArray,
-    weights: HostArray,
-    step: HostArray,
-    promises: Sequence[Constraint],
-    backend: Backend,
-) -> Findings:
-    """Return what ``step`` probably breaks; nothing, if a check would be as cheap."""
-    labels = promises[0] if len(promises) == 1 else None
-    pays = len(weights) >= MANY_OUTPUTS and backend.name == "cpu"
-    if not (pays and isinstance(labels, KeepLabels)):
-        return Findings(0.0, 0, {})
-    weights, step = weights.astype(sample.dtype), step.astype(sample.dtype)
-    change = _affine_scores(sample[every_nth(len(sample), N_TRIED)], step)
-    cuts = change.max(axis=0, initial=0) - change.min(axis=0, initial=0)
-    wide = labels.margin + float(np.quantile(cuts, 0.99))
-    read = partial(_check_narrow_leads, weights, step, wide, labels)
-    return stored.reduce(read, Findings.merge, backend, "search")
-
-
-def _check_narrow_leads(
-    weights: HostArray,
-    step: HostArray,
-    wide: float,
-    labels: KeepLabels,
-    blocks: Blocks,
-    backend: Backend,
-) -> Findings:
-    link, parts = labels.link, [Findings(0.0, 0, {})]
-    for rows, block in blocks:
-        X = np.asarray(backend.fetch(block), weights.dtype)
-        with np.errstate(invalid="ignore"):  # the check reports NaN
-            scores = _affine_scores(X, weights)
-            leads = link.leads(scores, link.decide(scores), np).min(axis=0)
-        if len(close := np.flatnonzero(leads < wide)):
-            before = scores.T[close].T
-            pair = Outputs(before), Outputs(before + _affine_scores(X[close], step))
-            parts.append(check_outputs([pair], link, [labels]).at(rows.start + close))
-    return Findings.merge(parts)
-
-
-def _affine_scores(X: HostArray, weights: HostArray) -> HostArray:
-    scores = X @ weights[:, : X.shape[1]].T
-    scores += weights[:, X.shape[1] :].sum(axis=1)
-    return scores.T

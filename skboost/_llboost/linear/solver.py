@@ -135,17 +135,13 @@ def _new_rows_leave(
     """
     sample = spread_rows(head.new.matrix)
     sample = np.where(low < high, containers.as_dense(sample), low)
-    rows = backend.asarray(
-        ScaledRows(sample, backend, head.has_intercept, units=units).host()
-    )
+    scaled = ScaledRows(sample, backend, head.has_intercept, units=units)
+    rows = backend.asarray(scaled.host())
     # A row of an unseen category leaves the span along the other categories' flags.
-    graded = np.r_[
-        _has_values_between(head.protected.matrix, low, high), [0] * head.has_intercept
-    ]
-    left, whole = (
-        backend.to_host(backend.xp.vecdot(part, part))
-        for part in (held.remove_from(rows) * backend.asarray(graded), rows)
-    )
+    graded = _has_values_between(head.protected.matrix, low, high)
+    graded = backend.asarray(np.r_[graded, [0] * head.has_intercept])
+    parts = held.remove_from(rows) * graded, rows
+    left, whole = (backend.to_host(backend.xp.vecdot(part, part)) for part in parts)
     precision = max(head.precision, containers.precision_of(head.new.matrix.dtype))
     return bool(np.mean(left > max(1e-8, 1e3 * precision) ** 2 * whole) > 0.5)
 
@@ -275,12 +271,9 @@ def check_memory(
         size, n_formed, gram = min(width, n_entries), 0, 4 * n_entries
     n_folds = 4 if convex and settings.gamma == "auto" and classifies else 1
     n_points = 8 if head.new.sample.marks("must_fix").all() else 30 * n_folds
-    search = (2 * n_formed + k * n_points) * size + k * (
-        2 * n_new + 5 * classifies * n_constrained
-    )
-    search += convex * (
-        2 * min(n_rows * width, 2**18) + n_folds * min(k * n_rows, 2**19)
-    )
+    scores = k * (2 * n_new + 5 * classifies * n_constrained)
+    blocks = 2 * min(n_rows * width, 2**18) + n_folds * min(k * n_rows, 2**19)
+    search = (2 * n_formed + k * n_points) * size + scores + convex * blocks
     remedy = (
         f"Most of that is for constraining {n_old:,} protected rows. Protect fewer, or "
         "give dense rows to the convex solver, which reads them in blocks."
@@ -302,11 +295,9 @@ def describe_harm(job: Job, step: HostArray) -> str | None:
     """Describe what the step does to unseen rows, if that is ruinous."""
     assert job.fixed is not None
     if isinstance(job.link, DecisionLink):
-        if (share := share_changed(job, step)) < RUINOUS_SHARE:
-            return None
-        return (
-            f"change the labels of about {share:.0%} of other rows like the protected"
-        )
+        share = share_changed(job, step)
+        rows = f"about {share:.0%} of other rows like the protected"
+        return None if share < RUINOUS_SHARE else f"change the labels of {rows}"
     old, new = _simulated_scores(job, step)
     needed = job.head.scores(job.fixed, step) - job.head.scores(job.fixed)
     drift, error = (float(np.sqrt(np.mean(d**2))) for d in (new - old, needed))
@@ -328,10 +319,8 @@ def _simulated_scores(job: Job, step: HostArray) -> tuple[HostArray, HostArray]:
     n_rows = len(old.sample)
     most = max(16, min(N_SIMULATED, BLOCK_ENTRIES // head.n_outputs))
     # Only all of a summary's rows together stand for the real ones.
-    some = np.arange(n_rows)[
-        containers.every_nth(n_rows, most if old.has_rows else n_rows)
-    ]
-    rows = old.take(some)
+    some = containers.every_nth(n_rows, most if old.has_rows else n_rows)
+    rows = old.take(np.arange(n_rows)[some])
     before, after = head.scores(rows), head.scores(rows, step)
     # A few rows are used many times, each with another draw of what they do not show.
     draws = np.arange(max(most, before.shape[1])) % before.shape[1]
@@ -342,9 +331,7 @@ def _simulated_scores(job: Job, step: HostArray) -> tuple[HostArray, HostArray]:
     elif len(moved):
         count = old.n_rows if old.has_rows else old.sample.row_weights.sum()
         unshown = _unshown_spread(rows.matrix, count)
-        factor = np.asarray(
-            np.linalg.qr((step[moved, : len(unshown)] * unshown).T, mode="r")
-        )
+        factor: Any = np.linalg.qr((step[moved, : len(unshown)] * unshown).T, mode="r")
         noise = np.random.default_rng(0).standard_normal((len(factor), len(draws)))
         after[moved] += factor.T @ noise
     return before, after
@@ -356,15 +343,12 @@ def _unshown_spread(matrix: HostArray, n_rows: float) -> HostArray:
     That is the diagonal part of its covariance under oracle approximating shrinkage
     (Chen and others, 2010), estimated from some of the rows.
     """
-    rows = (sparse.csr_array if sparse.issparse(matrix) else np.asarray)(
-        matrix, dtype=float
-    )
+    rows = containers.as_float64(matrix)
     mean, squares = rows.mean(axis=0), (rows**2).mean(axis=0)
     varies = squares - mean**2 > 1e-14 * squares
     spread = np.sqrt(np.where(varies, squares - mean**2, 0.0))
-    rows = (rows if sparse.issparse(rows) else rows - mean) * (
-        varies / (spread + ~varies)
-    )
+    rows = rows if sparse.issparse(rows) else rows - mean
+    rows = rows * (varies / (spread + ~varies))
     gram = safe_sparse_dot(rows, rows.T, dense_output=True) / rows.shape[0]
     gram = gram - gram.mean(axis=0) - gram.mean(axis=1)[:, None] + gram.mean()
     width, energy = varies.sum(), np.sum(gram**2)

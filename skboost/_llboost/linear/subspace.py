@@ -2,7 +2,9 @@
 
 The span comes from a singular value decomposition, by way of the Gram matrix where that
 is accurate. Only the part of the complement that moves some new row is worth searching,
-and a ``SearchSpace`` gives it orthonormal coordinates.
+and a ``SearchSpace`` gives it orthonormal coordinates. ``solver`` and ``problem`` call
+this. A vector is a row, of length n_features with any intercept's column, and *energy*
+is a squared singular value.
 """
 
 import math
@@ -230,7 +232,7 @@ class SearchSpace:
 
 
 def find_search_space(
-    rows: ScaledRows, subspace: Subspace, *, for_draws: bool
+    rows: ScaledRows, subspace: Subspace, for_draws: bool
 ) -> tuple[SearchSpace, Array]:
     """Return what a perturbation outside ``subspace`` can reach, and the rows in it.
 
@@ -247,7 +249,7 @@ def find_search_space(
 def complement(subspace: Subspace, n_features: int, backend: Backend) -> Array:
     """Return orthonormal columns that span all that ``subspace`` leaves."""
     start = _fixed_gaussian((n_features - subspace.basis.size, n_features), backend)
-    return _orthonormalise(subspace.remove_from(start).T, backend)
+    return _unique_q(subspace.remove_from(start).T, backend)
 
 
 def standard_rotation(columns: Array, backend: Backend) -> Array:
@@ -257,7 +259,7 @@ def standard_rotation(columns: Array, backend: Backend) -> Array:
     takes that choice out of the random draws.
     """
     reference = _fixed_gaussian(columns.shape, backend)
-    return _orthonormalise(columns.T @ reference, backend)
+    return _unique_q(columns.T @ reference, backend)
 
 
 def _reduce_by_columns(rows: ScaledRows, subspace: Subspace) -> tuple[Basis, Array]:
@@ -281,15 +283,9 @@ def _reduce_by_rows(
 ) -> tuple[Basis, Array]:
     """Use combinations of ``rows``, which are fewer than the free directions."""
     backend, columns = rows.backend, rows.transposed()
-    kernel = backend.xp.concat(
-        [
-            columns.transposed_dot(subspace.remove_from(block).T).T
-            for _, block in rows.blocks()
-        ]
-    )
-    energy, vectors = _significant_eigenpairs(
-        (kernel + kernel.T) / 2, rows, cancels=True
-    )
+    free = (subspace.remove_from(block) for _, block in rows.blocks())
+    gram = backend.xp.concat([columns.transposed_dot(block.T).T for block in free])
+    energy, vectors = _significant_eigenpairs((gram + gram.T) / 2, rows, cancels=True)
     lengths = backend.xp.sqrt(energy)
     mixing, features = vectors / lengths, vectors * lengths
     if for_draws:
@@ -325,7 +321,7 @@ def _fixed_gaussian(shape: tuple[int, int], backend: Backend) -> Array:
     return backend.asarray(np.random.default_rng(0).standard_normal(shape))
 
 
-def _orthonormalise(columns: Array, backend: Backend) -> Array:
+def _unique_q(columns: Array, backend: Backend) -> Array:
     """Return the one Q of ``columns = QR`` whose R has a positive diagonal."""
     if columns.shape[1] == 0:
         return columns

@@ -55,7 +55,7 @@ class Summary:
         """Let rows stand for themselves. The radius is finite only if they all are."""
         n_rows = rows.shape[0]
         weights = np.ones(n_rows) if weights is None else weights
-        precision = precision_of(np.float32 if _is_single(rows, backend) else float)
+        precision = precision_of(np.dtype(backend.float_type(rows)))
         return cls(rows, weights, n_rows, precision, _longest(rows, backend))
 
 
@@ -117,7 +117,7 @@ class _Moments:
         """Take in a block of weighted rows."""
         backend = self.backend
         self.n_rows += rows.shape[0]
-        if _is_single(rows, backend):
+        if backend.float_type(rows) == "float32":
             large = not sparse.issparse(rows) and rows.size >= SINGLE_PRECISION_ENTRIES
             if not (large and self._try(rows, weights, "float32")):
                 self.gram = self.gram + gram_with_ones(rows, weights, backend)
@@ -210,10 +210,6 @@ def _as_weighted_rows(factor: HostArray) -> tuple[HostArray, HostArray]:
     return rows / scale, np.full(len(rows), scale**2)
 
 
-def _is_single(rows: Any, backend: Backend) -> bool:
-    return rows.dtype == (backend.xp if backend.owns(rows) else np).float32
-
-
 def _longest(rows: Any, backend: Backend) -> float:
     if sparse.issparse(rows):
         return math.sqrt(rows.astype(np.float64).power(2).sum(axis=1).max())
@@ -241,10 +237,10 @@ def _stack(parts: Sequence[Summary], backend: Backend) -> tuple[Any, HostArray]:
     return stack_rows(*map(backend.fetch, matrices)), weights
 
 
-def read_blocks(
+def block_summaries(
     X: Any, name: str, backend: Backend, weights: HostArray | None = None
 ) -> Iterator[Summary]:
-    """Yield the rows of ``X`` in blocks; an error calls it ``name``.
+    """Yield each block of ``X`` as its own summary. An error calls X ``name``.
 
     An array is cut before it is converted, so a file is never read as a whole.
     """
@@ -283,7 +279,7 @@ def check_subspace_fits(
 
 def summarise(X: Any, weights: HostArray | None, backend: Backend) -> Summary:
     """Summarise an estimator's own rows, which need no copy while they are few."""
-    parts = read_blocks(X, "The protected matrix", backend, weights)
+    parts = block_summaries(X, "The protected matrix", backend, weights)
     compact = is_compact(count_entries(X), X.shape[1])
     return next(parts) if compact else combine(parts, backend)
 
@@ -307,12 +303,8 @@ def _as_matrix(X: Any, name: str, backend: Backend) -> Any:
 
 def summarise_on_cluster(X: Any, device: str) -> Summary | None:
     """Summarise each chunk of a Dask array on its worker; None means no rows."""
-    return reduce_chunks(X, _summarise_chunk, _merge, device)
 
+    def read(chunk: Any, index: int, backend: Backend) -> Summary:
+        return combine(block_summaries(chunk, f"Chunk {index} of X", backend), backend)
 
-def _summarise_chunk(chunk: Any, index: int, backend: Backend) -> Summary:
-    return combine(read_blocks(chunk, f"Chunk {index} of X", backend), backend)
-
-
-def _merge(summaries: list[Summary]) -> Summary:
-    return combine(summaries, cpu_backend(0))
+    return reduce_chunks(X, read, lambda parts: combine(parts, cpu_backend(0)), device)

@@ -25,6 +25,8 @@ MAX_SHORTENINGS = 40
 class InverseHessian:
     """Starts from ``1 / (energy + penalty)``, the same for every output.
 
+    ``energy`` is the diagonal of the loss's Hessian, of shape (size,).
+
     The correction is the compact form of Byrd, Nocedal and Schnabel (1994), which
     takes a few matrix products where the usual two loops take many small steps.
     """
@@ -79,10 +81,8 @@ class InverseHessian:
         flat = xp.reshape(gradient, (-1,))
         along = self._inverse @ (steps @ flat)
         rest = xp.reshape(flat - along @ changes, gradient.shape) * self.diagonal
-        back = (
-            self._curvatures * along - changes @ xp.reshape(rest, (-1,))
-        ) @ self._inverse
-        return rest + xp.reshape(back @ steps, gradient.shape)
+        back = self._curvatures * along - changes @ xp.reshape(rest, (-1,))
+        return rest + xp.reshape(back @ self._inverse @ steps, gradient.shape)
 
     def correction(self, project: Callable[[Array], Array]) -> Array:
         """Return what the pairs add to ``A @ diagonal @ A.T``.

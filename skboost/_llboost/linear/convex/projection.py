@@ -4,12 +4,13 @@ An inequality's normal is a row of features, added for the output ``up`` and tak
 for ``down``. For those that may bind, the dual minimises ``x @ kernel @ x / 2 -
 residuals @ x`` over multipliers ``x >= 0``, on the host. The kernel has a unit
 diagonal, and may be singular. If no point exists, the multipliers prove which rows
-clash (Farkas' lemma).
+clash (Farkas' lemma). ``quadratic`` and ``smooth`` call this.
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, fields
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -17,9 +18,9 @@ from scipy import sparse
 from scipy.linalg import cho_factor, cho_solve
 from scipy.optimize import Bounds, minimize, nnls
 
-from skboost._llboost.core.constraints import LinearConstraint
+from skboost._llboost.core.constraints import Inequalities
 from skboost._llboost.linear.convex.lbfgs import InverseHessian
-from skboost._llboost.linear.problem import ConstrainedRows, PenalisedRows
+from skboost._llboost.linear.problem import RowSet
 from skboost._utils.backend import Array, Backend, HostArray
 from skboost._utils.containers import as_dense
 from skboost._utils.design_matrix import DesignMatrix
@@ -42,7 +43,11 @@ ITERATION_TOLERANCE, MAX_ITERATIONS = 1e-4, 5000
 
 
 class Normals:
-    """Multiplies every row with every output, which is fastest while those are few."""
+    """The normals of some inequalities, as a matrix that is never formed.
+
+    This class multiplies every row with every output, which is fastest while those are
+    few. ``up`` and ``down`` have the shape (n_rows,), with -1 for no output.
+    """
 
     def __init__(
         self, features: DesignMatrix, up: HostArray, down: HostArray, n_outputs: int
@@ -71,8 +76,8 @@ class Normals:
 
     def combine(self, weights: HostArray) -> Array:
         """Return their weighted sum, in the shape of a point."""
-        forces = self._signs * self.backend.asarray(weights)
-        return self.features.transposed_times(forces)
+        signed = self._signs * self.backend.asarray(weights)
+        return self.features.transposed_times(signed)
 
 
 class NormalsByOutput(Normals):
@@ -112,9 +117,9 @@ class NormalsByOutput(Normals):
 
     def combine(self, weights: HostArray) -> Array:
         total = self.backend.zeros(self._n_outputs, self.features.size)
-        forces = self.backend.asarray(self._signs * weights[self._rows])
+        signed = self.backend.asarray(self._signs * weights[self._rows])
         for output, ends, matrix in self._by_output():
-            total[output, :] = forces[ends] @ matrix
+            total[output, :] = signed[ends] @ matrix
         return total
 
     def _by_output(self) -> Iterator[tuple[int, slice, Array]]:
@@ -139,7 +144,10 @@ class Infeasible(Exception):
 
 @dataclass(frozen=True)
 class _Active:
-    """The inequalities in the dual problem, and whose they are."""
+    """The inequalities in the dual problem, with an entry for each in every array.
+
+    The first three say whose it is: the set, the number of its constraint, and the row.
+    """
 
     sets: HostArray
     numbers: HostArray
@@ -149,6 +157,13 @@ class _Active:
     bounds: HostArray
     headroom: HostArray
     multipliers: HostArray
+
+    @classmethod
+    def of(cls, index: int, number: int, rows: HostArray, found: Inequalities) -> Self:
+        """Take some rows' worst inequalities, marked as likely to bind."""
+        owners = np.full(len(rows), index), np.full(len(rows), number), rows
+        tiny = np.full(len(rows), np.finfo(float).tiny)
+        return cls(*owners, found.up, found.down, found.bounds, found.headroom, tiny)
 
     def names(self) -> list[tuple[int, ...]]:
         # Equal rows give equal inequalities, but each is named by its own place.
@@ -171,9 +186,7 @@ class Projection:
     the ones that the answer breaks.
     """
 
-    def __init__(
-        self, sets: Sequence[PenalisedRows | ConstrainedRows], backend: Backend
-    ) -> None:
+    def __init__(self, sets: Sequence[RowSet], backend: Backend) -> None:
         self.sets, self.backend, self._batch = list(sets), backend, FIRST_BATCH
         self._active: _Active | None = None
         self._normals: Normals
@@ -183,7 +196,7 @@ class Projection:
         """For each set, the rows that held the last point back, the firmest first."""
         return self._rows_by_set(0.0)
 
-    def add(self, rows: PenalisedRows | ConstrainedRows) -> None:
+    def add(self, rows: RowSet) -> None:
         """Take in rows that were picked for breaking their constraints, or nearly."""
         self.sets.append(rows)
         self._batch = max(FIRST_BATCH, rows.features.n_rows // 4)
@@ -213,9 +226,7 @@ class Projection:
         while True:
             residuals = (active.bounds + active.headroom - values) / lengths
             if iterate:
-                multipliers = iterate_dual(
-                    kernel.tocsr(), residuals, active.multipliers
-                )
+                multipliers = iterate_dual(kernel, residuals, active.multipliers)
             else:
                 multipliers = solve_dual(kernel, residuals, active.multipliers > 0)
             active.multipliers[:] = multipliers
@@ -259,18 +270,16 @@ class Projection:
         active, parts, matrices = self._active, [], []
         known = set() if active is None else set(active.names())
         n_binding = 0 if active is None else int(np.sum(active.multipliers > 0))
-        batch = max(
-            self._batch if self._is_sparse(point) else FIRST_BATCH, 2 * n_binding
-        )
+        least = self._batch if self._is_sparse(point) else FIRST_BATCH
+        batch, n_outputs = max(least, 2 * n_binding), point.shape[0]
         for index, rows in enumerate(self.sets):
             for number, worst in enumerate(self._worst(rows, point, batch + n_binding)):
                 if not len(worst):
                     continue
                 features = rows.features.subset(worst)
                 change = self.backend.to_host(features.times(point))
-                found = _activate(
-                    index, number, rows.constraints[number], worst, change
-                )
+                inequalities = rows.constraints[number].inequalities(worst, change)
+                found = _Active.of(index, number, worst, inequalities)
                 new = np.flatnonzero([name not in known for name in found.names()])
                 if len(new := new[:batch]):
                     parts.append(found.take(new))
@@ -283,23 +292,17 @@ class Projection:
             kept = order[: n_binding + max(2 * FIRST_BATCH, n_binding)]
             parts.append(active.take(kept))
             matrices.append(self._normals.features.subset(kept).matrix)
-        stack = (
-            sparse.vstack if sparse.issparse(matrices[0]) else self.backend.xp.concat
-        )
+        is_sparse = sparse.issparse(matrices[0])
+        stack = sparse.vstack if is_sparse else self.backend.xp.concat
+        features = DesignMatrix(stack(matrices), self.backend)
         self._active = active = _Active.join(parts)
-        features, n_outputs = (
-            DesignMatrix(stack(matrices), self.backend),
-            point.shape[0],
-        )
         many = max(len(active.rows), n_outputs) > MANY_INEQUALITIES
-        by_output = many and n_outputs >= MANY_OUTPUTS and not features.is_sparse
+        by_output = many and n_outputs >= MANY_OUTPUTS and not is_sparse
         kind = NormalsByOutput if by_output else Normals
         self._normals = kind(features, active.up, active.down, n_outputs)
         return True
 
-    def _worst(
-        self, rows: PenalisedRows | ConstrainedRows, point: Array, most: int
-    ) -> list[HostArray]:
+    def _worst(self, rows: RowSet, point: Array, most: int) -> list[HostArray]:
         """Return for each constraint the rows that break it, the worst first."""
         if not rows.constraints:
             return []
@@ -321,27 +324,6 @@ class Projection:
         firm = active.multipliers > share * active.multipliers[0]
         each = (active.rows[firm & (active.sets == i)] for i in range(len(self.sets)))
         return [np.array(list(dict.fromkeys(rows)), dtype=int) for rows in each]
-
-
-def _activate(
-    index: int,
-    number: int,
-    constraint: LinearConstraint,
-    rows: HostArray,
-    change: HostArray,
-) -> _Active:
-    """Return the worst inequality of each row, marked as likely to bind."""
-    found = constraint.inequalities(rows, change)
-    return _Active(
-        np.full(len(rows), index),
-        np.full(len(rows), number),
-        rows,
-        found.up,
-        found.down,
-        found.bounds,
-        found.headroom,
-        multipliers=np.full(len(rows), np.finfo(float).tiny),
-    )
 
 
 def solve_dual(kernel: HostArray, residuals: HostArray, guess: HostArray) -> HostArray:
@@ -369,21 +351,15 @@ def iterate_dual(kernel: Any, residuals: HostArray, start: HostArray) -> HostArr
     scale = float(residuals.max())
     if scale <= 0:
         return np.zeros(len(residuals))
-    aims = residuals / scale + 2 * ITERATION_TOLERANCE
+    kernel, aims = kernel.tocsr(), residuals / scale + 2 * ITERATION_TOLERANCE
 
     def objective(x: HostArray) -> tuple[float, HostArray]:
         gradient = kernel @ x - aims
         return float(x @ (gradient - aims)) / 2, gradient
 
-    result = minimize(
-        objective,
-        start / scale,
-        jac=True,
-        method="L-BFGS-B",
-        bounds=Bounds(0),
-        options={"gtol": ITERATION_TOLERANCE, "ftol": 0, "maxiter": MAX_ITERATIONS},
-    )
-    return scale * result.x
+    options = {"gtol": ITERATION_TOLERANCE, "ftol": 0, "maxiter": MAX_ITERATIONS}
+    method = {"method": "L-BFGS-B", "bounds": Bounds(0), "options": options}
+    return scale * minimize(objective, start / scale, jac=True, **method).x
 
 
 def _correct_guess(
@@ -393,13 +369,11 @@ def _correct_guess(
     for _ in range(MAX_GUESSES):
         multipliers = np.zeros(len(residuals))
         if active.any():
-            factor = _cholesky(kernel[np.ix_(active, active)], 0.0)
-            multipliers[active] = cho_solve(
-                factor, residuals[active], check_finite=False
-            )
+            solve = _solver_for(kernel[np.ix_(active, active)], 0.0)
+            multipliers[active] = solve(residuals[active])
             if multipliers.max() > 10:  # take back what the ridge gave way
                 left = (residuals - kernel @ multipliers)[active]
-                multipliers[active] += cho_solve(factor, left, check_finite=False)
+                multipliers[active] += solve(left)
         violated = (residuals - kernel @ multipliers > 1e-10) & ~active
         if not violated.any() and multipliers.min() >= 0:
             return multipliers
@@ -420,9 +394,9 @@ def _interior_point(
         duality_gap, size = x @ slack / n, max(1.0, x.max())
         if duality_gap < 1e-14 * size and np.abs(infeasibility).max() < 1e-11 * size:
             break
-        factor, aim = _cholesky(kernel, slack / x), -x * slack
+        solve, aim = _solver_for(kernel, slack / x), -x * slack
         for corrector in (False, True):
-            dx = cho_solve(factor, infeasibility + aim / x, check_finite=False)
+            dx = solve(infeasibility + aim / x)
             dslack = (aim - slack * dx) / x
             steepest = max(1.0, -(dx / x).min(), -(dslack / slack).min())
             if not corrector:
@@ -432,13 +406,15 @@ def _interior_point(
     return x, slack
 
 
-def _cholesky(kernel: HostArray, extra: HostArray | float) -> tuple[HostArray, bool]:
+def _solver_for(kernel: HostArray, extra: HostArray | float) -> Callable[..., Any]:
+    """Factorise the kernel plus a diagonal, and return what solves systems with it."""
     ridge = RIDGE
     while True:
         matrix = kernel.copy()
         matrix.flat[:: len(kernel) + 1] += extra + ridge
         try:
-            return cho_factor(matrix.T, overwrite_a=True, check_finite=False)
+            factor = cho_factor(matrix.T, overwrite_a=True, check_finite=False)
+            return partial(cho_solve, factor, check_finite=False)
         except np.linalg.LinAlgError:  # the kernel's rounding exceeds the ridge
             if ridge > 1:
                 raise

@@ -2,6 +2,7 @@
 
 Squared error is one. Its ridge path and its leave-one-group-out errors have closed
 forms. The best point under constraints is a projection of the free minimum.
+``search`` calls this. An eigenvalue is called *energy*.
 """
 
 from abc import ABC, abstractmethod
@@ -12,7 +13,11 @@ import numpy as np
 
 from skboost._llboost.linear.convex.lbfgs import InverseHessian
 from skboost._llboost.linear.convex.projection import Projection
-from skboost._llboost.linear.problem import ConstrainedRows, PenalisedRows, Problem
+from skboost._llboost.linear.problem import (
+    ConstrainedRows,
+    Problem,
+    RowSet,
+)
 from skboost._utils.backend import Array, Backend, HostArray
 from skboost._utils.blocks import block_slices
 from skboost._utils.design_matrix import DesignMatrix
@@ -81,9 +86,7 @@ class Minimiser(ABC):
         """Return the minimiser under the constraints: (n_outputs, size)."""
 
 
-def rotated_sets(
-    sets: Sequence[PenalisedRows | ConstrainedRows | None], eigenbasis: Eigenbasis
-) -> list[PenalisedRows | ConstrainedRows]:
+def rotated_sets(sets: Sequence[RowSet | None], eigenbasis: Eigenbasis) -> list[RowSet]:
     """Return those that are there, in the eigenbasis's coordinates."""
     return [
         replace(rows, features=rows.features.rotated(eigenbasis.rotation))
@@ -93,7 +96,7 @@ def rotated_sets(
 
 
 class Quadratic(Minimiser):
-    """Minimises ``energy * point**2 / 2 - pull * point``, in an eigenbasis."""
+    """Minimises ``energy * point**2 / 2 - linear * point``, in an eigenbasis."""
 
     accuracy = 1e-7
 
@@ -101,19 +104,20 @@ class Quadratic(Minimiser):
         self,
         eigenbasis: Eigenbasis,
         energy: Array,
-        pull: Array,
-        sets: Sequence[PenalisedRows | ConstrainedRows | None],
+        linear: Array,
+        sets: Sequence[RowSet | None],
         backend: Backend,
     ) -> None:
         self.eigenbasis, self.backend = eigenbasis, backend
-        self.energy, self.pull = energy, pull
+        self.energy, self.linear = energy, linear
         self.project = Projection(rotated_sets(sets, eigenbasis), backend)
 
     def minimise(self, penalty: float) -> Array:
         hessian = InverseHessian(self.energy, self.backend)
         hessian.set_penalty(penalty)
         self.penalty, self.n_steps = penalty, self.n_steps + 1
-        return self.eigenbasis.restore(self.project(hessian.times(self.pull), hessian))
+        nearest = self.project(hessian.times(self.linear), hessian)
+        return self.eigenbasis.restore(nearest)
 
     def constrain(self, rows: ConstrainedRows) -> None:
         """Keep the constraints of these rows too, from now on."""
@@ -134,8 +138,8 @@ class LeastSquares(Quadratic):
         self._errors = backend.asarray(new.scores - new.targets)
         self._weights = backend.asarray(new.weights)
         # Protected rows start with no error, so they count only in the Gram matrix.
-        pull = -(self._errors * self._weights) @ self._features
-        super().__init__(eigenbasis, eigenbasis.energy, pull, [protected], backend)
+        linear = -(self._errors * self._weights) @ self._features
+        super().__init__(eigenbasis, eigenbasis.energy, linear, [protected], backend)
 
     def polish(self, step: PathPoint) -> Array:
         """Return the minimiser for a step of the path."""
@@ -165,45 +169,40 @@ class LeastSquares(Quadratic):
         # So are the penalties of a small problem.
         for some in block_slices(len(penalties), 4 * (scaled.size + targets.size)):
             inverse = 1 / (energy + backend.asarray(penalties[some, None, None]))
-            points = self.pull * inverse
+            points = self.linear * inverse
             errors = (self._errors + backend.times(points, self._features.T)) * roots
             parts = [
-                self._held_out(
-                    block, inverse[:, None, ...], _gather(errors.mT, rows, xp)
-                )
+                self._held_out(block, inverse, _gather(errors.mT, rows, xp))
                 for block, rows in zip(blocks, batches, strict=True)
             ]
-            held_out = (
-                targets + xp.take(xp.concat(parts, axis=1), back, axis=1).mT / roots
-            )
+            errors = xp.take(xp.concat(parts, axis=1), back, axis=1).mT / roots
             for i, penalty in enumerate(penalties[some].tolist()):
-                yield PathPoint(
-                    penalty, self.eigenbasis.restore(points[i, ...]), held_out[i, ...]
-                )
+                point = self.eigenbasis.restore(points[i, ...])
+                yield PathPoint(penalty, point, targets + errors[i, ...])
 
     def _held_out(self, rows: Array, inverse: Array, errors: Array) -> Array:
         """Return the errors that each group would have, had it been left out.
 
-        ``rows`` has the shape (n_groups, n_rows, size). ``errors`` has a first axis for
-        penalties, and a last for outputs. Of two equal forms this solves the smaller.
+        The shapes are (n_groups, n_rows, size), (n_penalties, 1, size) and
+        (n_penalties, n_groups, n_rows, n_outputs). Of two forms that Woodbury's
+        identity makes equal, this solves the smaller.
         """
         backend, xp, (_, n_rows, size) = self.backend, self.backend.xp, rows.shape
         eye = xp.eye(min(n_rows, size), dtype=xp.float64, device=backend.device)
         if n_rows == 1:
-            errors = (
-                errors
-                / (1 - inverse[:, 0, 0, :] @ (rows[:, 0, :] ** 2).T)[..., None, None]
-            )
+            leverages = inverse[:, 0, :] @ (rows[:, 0, :] ** 2).T
+            errors = errors / (1 - leverages)[..., None, None]
         elif n_rows <= size:
-            errors = xp.linalg.solve(eye - (rows * inverse) @ rows.mT, errors)
+            hat = (rows * inverse[:, None, ...]) @ rows.mT
+            errors = xp.linalg.solve(eye - hat, errors)
         else:
-            rows = rows * xp.sqrt(inverse)
-            errors = errors + rows @ xp.linalg.solve(
-                eye - rows.mT @ rows, rows.mT @ errors
-            )
+            rows = rows * xp.sqrt(inverse[:, None, ...])
+            change = xp.linalg.solve(eye - rows.mT @ rows, rows.mT @ errors)
+            errors = errors + rows @ change
         return xp.reshape(errors, (errors.shape[0], -1, errors.shape[-1]))
 
 
 def _gather(matrix: Array, rows: Array, xp: Array) -> Array:
+    """Take rows in groups: (..., n, width) to (..., n_groups, n_rows, width)."""
     taken = xp.take(matrix, xp.reshape(rows, (-1,)), axis=-2)
     return xp.reshape(taken, (*matrix.shape[:-2], *rows.shape, -1))

@@ -2,7 +2,8 @@
 
 The ridge is chosen by the one-standard-error rule. The best point in a ball minimises
 the objective plus the ridge that puts it on the surface, which Brent's method finds. A
-fix is the projection of a point onto the constraints.
+fix is the projection of a point onto the constraints. ``solver`` calls all three, and
+``boost_model`` the last. A point has the shape (n_outputs, size).
 """
 
 import math
@@ -32,6 +33,7 @@ from skboost._llboost.linear.problem import (
     NewRows,
     PenalisedRows,
     Problem,
+    RowSet,
 )
 from skboost._utils.backend import Array, Backend, HostArray
 from skboost._utils.blocks import block_slices
@@ -73,19 +75,16 @@ def choose_step(
     """
     new, backend = problem.new, problem.backend
     weights = new.weights / new.weights.sum()
-    shares, classifies = (
-        np.bincount(new.groups, weights),
-        isinstance(problem.link, DecisionLink),
-    )
+    shares = np.bincount(new.groups, weights)
+    classifies = isinstance(problem.link, DecisionLink)
+    measure = _decision_losses if classifies else row_losses
     steps: list[PathPoint] = []
     losses: list[HostArray] = []
     totals: list[float] = []
 
     def take(step: PathPoint) -> None:
-        measure = _decision_losses if classifies else row_losses
-        losses.append(
-            np.bincount(new.groups, measure(problem, step.held_out) * weights)
-        )
+        by_row = measure(problem, step.held_out) * weights
+        losses.append(np.bincount(new.groups, by_row))
         totals.append(float(losses[-1].sum()))
         record(step, totals[-1])
         steps.append(replace(step, held_out=None))
@@ -124,15 +123,13 @@ def choose_step(
 
 
 def row_losses(problem: Problem, scores: Array) -> HostArray:
-    """Return the loss of each new row at these scores."""
-    backend, targets = problem.backend, problem.new.targets
+    """Return the loss of each new row, from scores of shape (n_outputs, n_rows)."""
+    backend, xp, targets = problem.backend, problem.backend.xp, problem.new.targets
     losses = [
-        problem.link.loss(
-            scores[:, rows], backend.asarray(targets[:, rows]), backend.xp
-        )
+        problem.link.loss(scores[:, rows], backend.asarray(targets[:, rows]), xp)[0]
         for rows in block_slices(targets.shape[1], scores.shape[0])
     ]
-    return backend.to_host(backend.xp.concat([values for values, _ in losses]))
+    return backend.to_host(xp.concat(losses))
 
 
 def _decision_losses(problem: Problem, scores: Array) -> HostArray:
@@ -146,10 +143,8 @@ def _decision_losses(problem: Problem, scores: Array) -> HostArray:
     losses = row_losses(problem, _best_sharpness(problem, scores) * scores)
     if link.scoring != "accuracy":
         return losses
-    return (
-        losses
-        + (link.decide(problem.backend.to_host(scores)) != new.targets).any(0) / 2
-    )
+    labels = link.decide(problem.backend.to_host(scores))
+    return losses + (labels != new.targets).any(axis=0) / 2
 
 
 def _best_sharpness(problem: Problem, scores: Array) -> float:
@@ -183,12 +178,9 @@ def _risk(problem: Problem) -> float:
     """
     new, backend = problem.new, problem.backend
     rows = evenly_spaced(len(new.weights), 256)
-    features, shares = (
-        new.features.take(rows),
-        new.weights[rows] / new.weights[rows].sum(),
-    )
-    kernel = features.matrix @ features.matrix.T
-    kernel = backend.to_host(as_dense(kernel))
+    shares = new.weights[rows] / new.weights[rows].sum()
+    matrix = new.features.take(rows).matrix
+    kernel = backend.to_host(as_dense(matrix @ matrix.T))
     kernel = kernel / (kernel.diagonal() @ shares or math.inf)
     kurtosis = kernel.diagonal() ** 2 @ shares
     concentration = math.sqrt(shares @ kernel**2 @ shares)  # 1 / sqrt(effective rank)
@@ -306,9 +298,7 @@ class ConvexSearch:
 
         Constraints may turn a chosen step into one that moves them less, but is longer.
         """
-        moves = (
-            point if self.gamma is not None else self.problem.new.features.times(point)
-        )
+        moves = self.problem.new.features.times(point) if self.gamma is None else point
         return float(self.problem.backend.xp.linalg.vector_norm(moves))
 
 
@@ -322,7 +312,7 @@ class TooFar(Infeasible):
 
 def _drift_from(
     start: Array,
-    sets: Sequence[ConstrainedRows | PenalisedRows | None],
+    sets: Sequence[RowSet | None],
     parts: Sequence[tuple[DesignMatrix, HostArray]],
     floor: float,
     backend: Backend,

@@ -1,6 +1,7 @@
 """Any link's loss by L-BFGS: roughly in folds, and then exactly for one penalty.
 
 The folds are solved side by side as one problem, with warm starts along the path.
+``search`` calls this for every loss but squared error.
 """
 
 from collections.abc import Callable, Iterator
@@ -39,10 +40,8 @@ class Folds:
 
     def __init__(self, new: NewRows) -> None:
         self.held_out = new
-        self._marks = (
-            assign_folds(new.groups, new.targets, N_FOLDS)
-            == np.arange(N_FOLDS + 1)[:, None]
-        )
+        folds = assign_folds(new.groups, new.targets, N_FOLDS)
+        self._marks = folds == np.arange(N_FOLDS + 1)[:, None]
 
     def learned(self) -> tuple[NewRows, HostArray]:
         """Return the rows to learn from, and each problem's weights for them."""
@@ -52,12 +51,10 @@ class Folds:
         """Return the change of each held-out row's scores, by the fold without it."""
         backend, xp, n_outputs = features.backend, features.backend.xp, last.shape[0]
         marks = backend.asarray(self._marks[:-1, None, :], features.dtype)
-        parts = [
-            xp.sum(
-                xp.reshape(each, (N_FOLDS, n_outputs, -1)) * marks[..., rows], axis=0
-            )
-            for rows, each in features.changes(points[:-n_outputs, :])
-        ]
+        parts = []
+        for rows, change in features.changes(points[:-n_outputs, :]):
+            by_fold = xp.reshape(change, (N_FOLDS, n_outputs, -1))
+            parts.append(xp.sum(by_fold * marks[..., rows], axis=0))
         return xp.concat(parts, axis=1)
 
 
@@ -71,23 +68,16 @@ class OneSplit:
     def learned(self) -> tuple[NewRows, HostArray]:
         """Return the rows to learn from, and weights that sum to those of all rows."""
         rows = self._new.take(np.flatnonzero(~self._held))
-        return rows, rows.weights[None, :] * (
-            self._new.weights.sum() / rows.weights.sum()
-        )
+        factor = self._new.weights.sum() / rows.weights.sum()
+        return rows, factor * rows.weights[None, :]
 
     def changes(self, features: DesignMatrix, points: Array, last: Array) -> Array:
         """Return the change of the held-out rows' scores."""
         return self.held_out.features.times(last)
 
 
-def split_for(new: NewRows) -> Folds | OneSplit:
-    """Choose between the two by the size of the problem."""
-    many = new.scores.size > MANY_SCORES and new.groups.max() >= MANY_GROUPS
-    return OneSplit(new) if many else Folds(new)
-
-
 class SmoothLoss(quadratic.Minimiser):
-    """Minimises the link's loss on new rows plus its price for the protected ones.
+    """Minimises the link's loss on new rows plus the protected ones' divergence.
 
     It works where the Gram matrix of all rows, each weighted by its curvature, is
     diagonal. That diagonal is L-BFGS's first guess at the Hessian.
@@ -130,9 +120,9 @@ class SmoothLoss(quadratic.Minimiser):
         """Return the objective to second order around the last point returned."""
         assert self._descent is not None
         energy = 1 / self._descent.hessian.diagonal - self.penalty
-        pull = self._descent.point * (energy + self.penalty)
+        linear = self._descent.point * (energy + self.penalty)
         sets = [self.problem.protected]
-        return quadratic.Quadratic(self.eigenbasis, energy, pull, sets, self.backend)
+        return quadratic.Quadratic(self.eigenbasis, energy, linear, sets, self.backend)
 
     def path(self) -> Iterator[quadratic.PathPoint]:
         """Yield falling penalties, solved roughly and with no constraint."""
@@ -144,15 +134,13 @@ class SmoothLoss(quadratic.Minimiser):
         unit = (largest / weight / len(new.weights)) ** 0.5
         split, scale = self._split, weight * unit**2
         learned, shares = split.learned()
-        features = learned.features.rotated(self.eigenbasis.rotation).formed(
-            dtype, unit
-        )
-        loss = self._loss(
-            features, learned.scores, learned.targets, shares / weight, dtype
-        )
+        rotated = learned.features.rotated(self.eigenbasis.rotation)
+        features = rotated.formed(dtype, unit)
+        rows = learned.scores, learned.targets, shares / weight
+        loss = self._loss(features, *rows, dtype)
         n_outputs, energy = len(new.scores), self.eigenbasis.energy / scale
         descent = Descent(
-            _add(loss, self._quadratic_price(dtype, unit, weight)),
+            _add(loss, self._drift_penalty(dtype, unit, weight)),
             backend.zeros(len(shares) * n_outputs, features.size, dtype=dtype),
             InverseHessian(backend.asarray(energy, dtype), backend),
         )
@@ -166,15 +154,13 @@ class SmoothLoss(quadratic.Minimiser):
             else:
                 points = descent.minimise(penalty / scale, tolerance)
                 if descent.n_steps == before and penalty < largest:
-                    return  # the price of drift holds the step now, and not the ridge
+                    return  # the divergence holds the step back now, and not the ridge
             easy = descent.n_steps == before + 1
             self.n_steps += descent.n_steps - before
-            last = self.eigenbasis.restore(
-                backend.asarray(points[-n_outputs:, :]) / unit
-            )
-            yield quadratic.PathPoint(
-                penalty, last, scores + split.changes(features, points, last)
-            )
+            on_all_rows = backend.asarray(points[-n_outputs:, :]) / unit
+            last = self.eigenbasis.restore(on_all_rows)
+            held_out = scores + split.changes(features, points, last)
+            yield quadratic.PathPoint(penalty, last, held_out)
 
     def _descend(self, start: Array, penalty: float, tolerance: float) -> Array:
         """Solve the exact problem; ``start`` counts only on the first call."""
@@ -195,12 +181,11 @@ class SmoothLoss(quadratic.Minimiser):
         new, protected = self.problem.new, self.problem.protected
         loss = self._loss(self._new, new.scores, new.targets, new.weights[None, :])
         if protected is None or protected.scores is None:
-            return _add(loss, self._quadratic_price("float64", 1.0, 1.0))
+            return _add(loss, self._drift_penalty("float64", 1.0, 1.0))
         features, scores = self._sets[0].features, protected.scores
         means = self.problem.link.mean(self.backend.asarray(scores), self.backend.xp)
-        return _add(
-            loss, self._loss(features, scores, means, protected.weights[None, :])
-        )
+        divergence = self._loss(features, scores, means, protected.weights[None, :])
+        return _add(loss, divergence)
 
     def _loss(
         self,
@@ -225,31 +210,28 @@ class SmoothLoss(quadratic.Minimiser):
 
         return lambda point: features.total(point, of_block)
 
-    def _quadratic_price(
+    def _drift_penalty(
         self, dtype: str, unit: float, weight: float
     ) -> LossFunction | None:
-        """Return the price of drift with its Hessian held, as a Kronecker product."""
+        """Return the divergence to second order, with a Kronecker-factored Hessian."""
         backend, xp, protected = self.backend, self.backend.xp, self.problem.protected
         if protected is None:
             return None
         times_gram, coupling = self._drift_gram(dtype, unit, weight), None
-        if (
-            protected.scores is not None
-            and len(protected.scores) ** 2 <= COUPLING_ENTRIES
-        ):
-            some = every_nth(protected.scores.size, COUPLING_ENTRIES)
-            scores, weights = protected.scores[:, some], protected.weights[some]
-            coupling = self.problem.link.coupling(scores, weights)
+        scores, link = protected.scores, self.problem.link
+        if scores is not None and len(scores) ** 2 <= COUPLING_ENTRIES:
+            some = every_nth(scores.size, COUPLING_ENTRIES)
+            coupling = link.coupling(scores[:, some], protected.weights[some])
         mixing = None if coupling is None else backend.asarray(coupling, dtype)
 
-        def price(point: Array) -> tuple[float, Array]:
+        def penalty(point: Array) -> tuple[float, Array]:
             gradient = times_gram(point)
             if mixing is not None:
                 each = xp.reshape(gradient, (-1, mixing.shape[0], point.shape[1]))
                 gradient = xp.reshape(mixing @ each, point.shape)
             return float(xp.sum(point * gradient)) / 2, gradient
 
-        return price
+        return penalty
 
     def _drift_gram(
         self, dtype: str, unit: float, weight: float
@@ -271,7 +253,9 @@ class SmoothLoss(quadratic.Minimiser):
 
     @cached_property
     def _split(self) -> Folds | OneSplit:
-        return split_for(self.problem.new)
+        new = self.problem.new
+        many = new.scores.size > MANY_SCORES and new.groups.max() >= MANY_GROUPS
+        return OneSplit(new) if many else Folds(new)
 
     @property
     def held_out(self) -> Problem:

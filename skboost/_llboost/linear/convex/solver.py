@@ -16,7 +16,6 @@ from tqdm.auto import tqdm
 
 from skboost._llboost.core import messages
 from skboost._llboost.core.constraints import (
-    Constraint,
     Findings,
     LinearConstraint,
     Outputs,
@@ -45,7 +44,7 @@ from skboost._llboost.linear.solver import (
 )
 from skboost._llboost.models.linear_models import make_head
 from skboost._utils.backend import Array, Backend, HostArray
-from skboost._utils.blocks import block_slices
+from skboost._utils.blocks import affine_scores, block_slices
 from skboost._utils.containers import every_nth, stack_rows
 from skboost._utils.design_matrix import MAX_ROWS, MIN_ROWS, DesignMatrix, choose_units
 from skboost.exceptions import ConflictError, warn
@@ -75,14 +74,12 @@ class ConvexSolver(WeightsSolver):
         # A given gamma is a norm in the head's own units.
         if rescale and job.gamma is None and head.keeps_outputs is None:
             old, rows = head.protected, new.given.matrix[new.rows]
-            if job.fix is not None and not (
-                job.has_evidence and rows.shape[0] >= MIN_ROWS
-            ):
+            enough = job.has_evidence and rows.shape[0] >= MIN_ROWS
+            if job.fix is not None and not enough:
                 some = every_nth(len(old.sample), MAX_ROWS)
                 rows = stack_rows(rows, old.matrix[some])
-            units = choose_units(
-                rows, old.matrix, old.sample.row_weights, head.has_intercept
-            )
+            weights = old.sample.row_weights
+            units = choose_units(rows, old.matrix, weights, head.has_intercept)
         self._learned: Array | None = None
         super().__init__(job, units)
         if job.fix is not None and self._may_keep_labels():
@@ -167,7 +164,7 @@ class ConvexSolver(WeightsSolver):
 
     def _pose(self, guarantee: HeldDirections) -> None:
         super()._pose(guarantee)
-        self._working = WorkingSet(self.job, self.promises, self.problem.protected)
+        self._working = WorkingSet(self)
 
     def _choose_for_fixes(self) -> None:
         """Keep only labels, if the null space has no fix or a much more harmful one."""
@@ -201,11 +198,8 @@ class ConvexSolver(WeightsSolver):
             return fix_rows(start, fixed, problem.protected, learned, job.gamma, others)
         except Infeasible as error:
             own, *rest = error.rows
-            old = (
-                self._working.places(rest[1:])
-                if others
-                else np.hstack([own[:0], *rest])
-            )
+            old = np.hstack([own[:0], *rest])
+            old = self._working.places(rest[1:]) if others else old
             if isinstance(error, TooFar):
                 raise messages.too_far(job, own, old, error.norm) from None
             raise messages.clash(job, self.guarantee, own, old, error.excess) from None
@@ -214,9 +208,8 @@ class ConvexSolver(WeightsSolver):
         job, rows, summary = self.job, self.head.protected, self.guarantee.summary
         by_row = job.link.needs_rows and rows.has_rows
         if summary is not None and not (self.promises or by_row):
-            return PenalisedRows(
-                DesignMatrix(summary.rows, job.backend), summary.weights
-            )
+            features = DesignMatrix(summary.rows, job.backend)
+            return PenalisedRows(features, summary.weights)
         matrix, weights = rows.gram_factor(job.link, job.backend)
         penalised = PenalisedRows(DesignMatrix(matrix, job.backend), weights)
         if rows.is_sample:  # their constraints join as the checks find them broken
@@ -227,9 +220,8 @@ class ConvexSolver(WeightsSolver):
             return replace(penalised, constraints=tuple(limits))
         scores = self.head.scores(rows)
         constraints = linear_constraints(self.promises, scores, job.backend)
-        return replace(
-            penalised, scores=scores if by_row else None, constraints=constraints
-        )
+        penalised = replace(penalised, scores=scores if by_row else None)
+        return replace(penalised, constraints=constraints)
 
     def _reduce(self, reduction: Reduction, protected: PenalisedRows) -> Coordinates:
         if self.head.protected.is_sample:  # rows that come later need coordinates too
@@ -240,9 +232,8 @@ class ConvexSolver(WeightsSolver):
     def _prepare_folds(self) -> None:
         """Group the rows that are held out together, and count shares as whole rows."""
         job, head, problem = self.job, self.head, self.problem
-        groups = job.new.groups(
-            head, job.backend, head.has_intercept, self.guarantee.units
-        )
+        units = self.guarantee.units
+        groups = job.new.groups(head, job.backend, head.has_intercept, units)
         new, protected = replace(problem.new, groups=groups), problem.protected
         if (factor := _to_counts(job.new.given)) > 1:
             new = replace(new, weights=factor * new.weights)
@@ -253,23 +244,15 @@ class ConvexSolver(WeightsSolver):
 
     def _describe(self, step: PathPoint) -> tuple[float, float, float]:
         """Return a tried step's norm, and its score in sample and out of fold."""
-        scorer, scores, point = (
-            self.job.scorer,
-            self.problem.new.scores,
-            step.coordinates,
-        )
+        scorer, scores = self.job.scorer, self.problem.new.scores
+        point = step.coordinates
         plain = self.coordinates.keeps_norm and scorer.metric is not None
         lifted = (self.job.backend.to_host if plain else self.coordinates.lift)(point)
         norm = float(np.linalg.norm(lifted))
-        skip, whole = (
-            norm > 0 and scores.size > MAX_SCORES,
-            step.held_out.shape == scores.shape,
-        )
-        return (
-            norm,
-            math.nan if skip else self._score(point, lifted),
-            scorer.of_scores(step.held_out) if whole else math.nan,
-        )
+        skip = norm > 0 and scores.size > MAX_SCORES
+        in_sample = math.nan if skip else self._score(point, lifted)
+        whole = step.held_out.shape == scores.shape
+        return norm, in_sample, scorer.of_scores(step.held_out) if whole else math.nan
 
     def _score(self, point: Array, lifted: Array) -> float:
         scorer, new = self.job.scorer, self.problem.new
@@ -291,13 +274,9 @@ class WorkingSet:
     ``penalised``, and ``rows`` has their places.
     """
 
-    def __init__(
-        self,
-        job: Job,
-        promises: tuple[Constraint, ...],
-        penalised: PenalisedRows | None,
-    ) -> None:
-        self.job, self.promises, self.penalised = job, promises, penalised
+    def __init__(self, solver: WeightsSolver) -> None:
+        self.job, self.head, self.promises = solver.job, solver.head, solver.promises
+        self.penalised = solver.problem.protected
         self.sets: list[ConstrainedRows] = []
         self.rows: list[HostArray] = []
         self._next = np.zeros(0, dtype=int)
@@ -315,15 +294,12 @@ class WorkingSet:
         layout = self.penalised.features
         width = layout.matrix.shape[1] + layout.intercept
         most = max(MIN_ADDED_ROWS, min(head.n_outputs * width // 2, 32 * width))
-        rows, self._next, _ = map(
-            np.sort, np.split(nearest.rows[unseen], [most, 2 * most])
-        )
+        worst = nearest.rows[unseen]
+        rows, self._next = np.sort(worst[:most]), np.sort(worst[most : 2 * most])
         fetched = self._fetch(rows)
-        features = DesignMatrix.of(
-            fetched.matrix, backend, basis=layout.basis, intercept=layout.intercept
-        )
+        matrix = DesignMatrix.of(fetched.matrix, backend).matrix
         constraints = linear_constraints(self.promises, head.scores(fetched), backend)
-        self.sets.append(ConstrainedRows(features, constraints))
+        self.sets.append(ConstrainedRows(replace(layout, matrix=matrix), constraints))
         self.rows.append(rows)
         return True
 
@@ -341,13 +317,10 @@ class WorkingSet:
 
     def places(self, rows: list[HostArray]) -> HostArray:
         """Map some rows of each set to their places among all rows."""
-        return np.concatenate(
-            [own[some] for own, some in zip(self.rows, rows, strict=True)]
-        )
+        return np.hstack([own[some] for own, some in zip(self.rows, rows, strict=True)])
 
     def _fetch(self, rows: HostArray) -> HeadRows:
-        assert isinstance(self.job.head, WeightsHead)
-        matrix = self.job.head.protected.fetch(rows)
+        matrix = self.head.protected.fetch(rows)
         return HeadRows(Sample(matrix), matrix, matrix)
 
 
@@ -417,9 +390,7 @@ class FewClassesSolver(Solver):
                 part = rows.matrix[block]
                 scores = head.scores(HeadRows(Sample(part), part, part)).T
                 if step is not None:
-                    moved, width = step[self._classes], part.shape[1]
-                    change = part @ moved[:, :width].T + moved[:, width:].sum(axis=1)
-                    scores[:, self._classes] += change
+                    scores[:, self._classes] += affine_scores(part, step[self._classes])
                 found.append(np.argpartition(scores, -n)[:, -n:].flatten())
                 found.append(scores.argmax(axis=1))  # the label, however many tie
         return np.concatenate(found)
