@@ -1,4 +1,4 @@
-"""XGBoost's and LightGBM's own files, after a patch."""
+"""The boosting libraries' own files, after a patch."""
 
 import pickle
 import subprocess
@@ -11,13 +11,22 @@ import numpy as np
 import pandas as pd
 import pytest
 import xgboost as xgb
+from catboost import CatBoost, CatBoostClassifier, CatBoostRegressor
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from lightgbm import LGBMClassifier, LGBMRegressor
 from scipy import sparse
 from sklearn.base import clone, is_classifier
-from sklearn.ensemble import GradientBoostingClassifier, GradientBoostingRegressor
+from sklearn.ensemble import (
+    GradientBoostingClassifier,
+    GradientBoostingRegressor,
+    HistGradientBoostingClassifier,
+    HistGradientBoostingRegressor,
+)
 from sklearn.frozen import FrozenEstimator
+from sklearn.model_selection import FixedThresholdClassifier
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
 from xgboost import XGBClassifier, XGBRegressor, XGBRFRegressor
 
 from skboost import LLBoostClassifier, LLBoostRegressor, wrap_booster
@@ -27,6 +36,19 @@ shap = pytest.importorskip("shap")
 
 XGB = {"n_estimators": 8, "max_depth": 3, "n_jobs": 1}
 LGB = XGB | {"verbose": -1, "min_child_samples": 5, "learning_rate": 0.3}
+CAT = {"iterations": 8, "depth": 3, "learning_rate": 0.3, "verbose": 0}
+CAT |= {"thread_count": 1, "allow_writing_files": False}
+BINS = {"max_iter": 8, "min_samples_leaf": 5, "learning_rate": 0.3}
+LIBRARIES = {
+    "xgboost": (XGBRegressor, XGBClassifier, XGB | {"enable_categorical": True}),
+    "lightgbm": (LGBMRegressor, LGBMClassifier, LGB),
+    "catboost": (CatBoostRegressor, CatBoostClassifier, CAT),
+    "bins": (HistGradientBoostingRegressor, HistGradientBoostingClassifier, BINS),
+}
+
+
+def unfitted(library, n_classes):
+    return LIBRARIES[library][n_classes > 0](**LIBRARIES[library][2])
 
 
 def rows(seed, n_rows, n_classes=0, shift=0.0):
@@ -48,8 +70,14 @@ def patch(model, protect, **parameters):
 
 def reloaded(model):
     """Return the raw scores of a model's file, as a function of rows."""
+    if isinstance(model, LIBRARIES["bins"][:2]):
+        loaded = pickle.loads(pickle.dumps(model))
+        return getattr(loaded, "decision_function", loaded.predict)
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "model.json")
+        if isinstance(model, CatBoost):
+            model.save_model(str(path), format="cbm")
+            return CatBoost().load_model(str(path)).predict
         if isinstance(model, lgb.LGBMModel):
             model.booster_.save_model(path)
             booster = lgb.Booster(model_file=path)
@@ -79,11 +107,7 @@ def stopped_early(model, X, y):
 def test_a_model_that_stopped_early_is_saved_explained_and_trained_on(
     library, n_classes
 ):
-    kinds = {
-        "xgboost": (XGBRegressor, XGBClassifier),
-        "lightgbm": (LGBMRegressor, LGBMClassifier),
-    }
-    model = kinds[library][n_classes > 0](**(XGB if library == "xgboost" else LGB))
+    model = unfitted(library, n_classes)
     old, new = rows(0, 200, n_classes), rows(1, 90, n_classes, 1.1)
     before = pickle.dumps(stopped_early(model, *old))
     patched = patch(model, old[0]).fit(*new)
@@ -135,16 +159,31 @@ def test_the_files_predict_where_skboost_cannot_be_imported(tmp_path):
     assert np.array_equal(np.load(tmp_path / "y.npy"), expected)
 
 
-@settings(max_examples=15, derandomize=True, deadline=None, database=None)
+@pytest.mark.parametrize("library", ["catboost", "bins"])
+@pytest.mark.parametrize("n_classes", [0, 2])
+def test_a_pickle_with_a_pipeline_and_a_threshold_needs_no_skboost(library, n_classes):
+    old, (X, y) = rows(0, 120, n_classes), rows(1, 60, n_classes, 1.1)
+    model = make_pipeline(StandardScaler(), unfitted(library, n_classes))
+    if n_classes:
+        model = FixedThresholdClassifier(model, threshold=0.8)
+    patched = patch(model.fit(*old), old[0]).fit(X, y, must_fix=np.arange(60) < 9)
+    served = pickle.loads(stored := pickle.dumps(patched.estimator_))
+    assert b"skboost" not in stored
+    assert type(served) is type(model)
+    assert np.array_equal(served.predict(old[0]), model.predict(old[0]))
+    np.testing.assert_allclose(served.predict(X[:9]), y[:9])
+
+
+@pytest.mark.parametrize("library", LIBRARIES)
+@settings(max_examples=10, derandomize=True, deadline=None, database=None)
 @given(
     seed=st.integers(0, 2**16),
-    lightgbm=st.booleans(),
     n_classes=st.sampled_from([0, 2, 3]),
     promise=st.sampled_from(["outputs", "drift", "labels"]),
     form=st.sampled_from(["array", "table", "sparse"]),
 )
 def test_every_promise_holds_in_the_reloaded_file(
-    seed, lightgbm, n_classes, promise, form
+    library, seed, n_classes, promise, form
 ):
     rng = np.random.default_rng(seed)
     X, y = rows(seed, 190, n_classes, shift=0.7 * (np.arange(190) >= 120))
@@ -154,13 +193,11 @@ def test_every_promise_holds_in_the_reloaded_file(
     if form == "table":
         X = pd.DataFrame(X, columns=list("abcd"))
         X["d"] = X["d"].map(dict(enumerate("wxyz"))).astype("category")
-    X = sparse.csr_matrix(X) if form == "sparse" else X
-    kinds = (
-        (LGBMRegressor, LGBMClassifier) if lightgbm else (XGBRegressor, XGBClassifier)
-    )
-    model = kinds[n_classes > 0](
-        **LGB if lightgbm else XGB | {"enable_categorical": True}
-    )
+    X = sparse.csr_matrix(X) if form == "sparse" and library != "bins" else X
+    model = unfitted(library, n_classes)
+    if library == "catboost" and form == "table":  # it takes no missing category
+        X["d"] = X["d"].fillna("w")
+        model.set_params(cat_features=["d"])
     model.fit(X[:120], y[:120])
     parameters = {"max_drift": 0.03} if promise == "drift" else {}
     if n_classes:
@@ -185,8 +222,8 @@ def test_every_promise_holds_in_the_reloaded_file(
         own = np.arange(n_classes) == labels[:, None]
         return scores[own] - np.where(own, -np.inf, scores).max(axis=1)
 
-    labels = model.predict(X)
-    assert np.array_equal(patched.predict(X[:120]), labels[:120])
+    labels = model.predict(X).ravel()
+    assert np.array_equal(patched.predict(X[:120]).ravel(), labels[:120])
     kept = leads(after, labels) >= np.minimum(leads(before, labels), 0.3) - 1e-5
     assert kept[:120].all()
     assert leads(after, y)[120:124].min() >= 0.3
