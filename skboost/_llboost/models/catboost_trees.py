@@ -11,11 +11,13 @@ added trees in three ways:
   trees are rewritten as plain nodes, the form that other grow policies have anyway.
 """
 
+import ast
 import json
 import math
+import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from importlib import import_module
 from pathlib import Path
@@ -152,7 +154,9 @@ class CatBoostWriter(Writer):
                 return {"value": value, "weight": share * weights[node]}
             j, below, shares = int(reader.used[cut.column]), children[node], [share] * 2
             if cut.categories:
-                listed = tuple(reader.columns.categories[j][k] for k in cut.categories)
+                listed = _spellings(
+                    reader.columns.categories[j][k] for k in cut.categories
+                )
                 split = Split(SET if len(listed) > 1 else CATEGORY, j, 0.0, listed)
             elif j in reader.columns.categories:  # CatBoost refuses a missing category
                 return nested(below[False], sides, share)
@@ -207,6 +211,17 @@ class CatBoostWriter(Writer):
         # A sum of several classes asks for the same classes in each part.
         stored["model_info"] = self._stored["model_info"]
         return _from_json(stored)
+
+
+def _spellings(texts: Iterable[str]) -> tuple[str, ...]:
+    """Add to the texts of some values what CatBoost makes of booleans and bytes."""
+    found = set(texts)
+    for text in list(found):
+        if re.fullmatch("True|False|b('[^']*'|\"[^\"]*\")", text):
+            with suppress(SyntaxError, ValueError):
+                value = ast.literal_eval(text)
+                found.add(value.decode() if isinstance(value, bytes) else f"{value:d}")
+    return tuple(sorted(found))
 
 
 def _settled(split: Split, sides: dict[Split, bool]) -> bool | None:

@@ -146,6 +146,16 @@ def test_rules_cover_their_rows_wherever_missing_values_go(policy, nan_mode):
     )
 
 
+@pytest.mark.parametrize("values", [[True, False], [b"it's", "é".encode()], [7, 2**40]])
+def test_categories_that_are_no_text_are_found(values):
+    X, y = flats(100, TOWNS)
+    X["floor"] = values * 50
+    model = catboost().fit(X, y)
+    for value in values:
+        served = add_rules(model, [Rule([Condition("floor", "==", value)], 2.0)])
+        assert_allclose(served.predict(X) - model.predict(X), 2 * (X["floor"] == value))
+
+
 def test_a_rule_of_too_many_cuts_for_a_symmetric_tree_changes_the_form(tmp_path):
     rng, (X, y) = np.random.default_rng(0), flats(300, TOWNS, 3)
     X = X.assign(**{f"n{k}": rng.uniform(size=300) for k in range(9)})
