@@ -25,6 +25,12 @@ def timed(function, *arguments, **options):
     return function(*arguments, **options), time.perf_counter() - start
 
 
+def cpu_timed(function, *arguments, **options):
+    """Return the value of one call, and its CPU time."""
+    start = time.process_time()
+    return function(*arguments, **options), time.process_time() - start
+
+
 def peak_bytes(function):
     """Return the most that ``function()`` has allocated at any one time."""
     tracemalloc.start()

@@ -32,10 +32,12 @@ from skboost._llboost.roles import (
     split_rows,
     with_round,
 )
+from skboost._llboost.teacher import check_teacher
 from skboost._llboost.validation import (
     check_combination,
     check_fit_arguments,
     check_groups,
+    check_labelled,
     check_must_fix,
     check_parameters,
     check_rows_given,
@@ -114,6 +116,7 @@ class BaseLLBoost(MigratesOnLoad, MetaEstimatorMixin, BaseEstimator):
         max_change_rate: float | None = None,
         rules: Any = None,
         ignore_columns: Any = None,
+        teacher: Any = None,
     ) -> None:
         self.estimator = estimator
         self.solver = solver
@@ -135,11 +138,12 @@ class BaseLLBoost(MigratesOnLoad, MetaEstimatorMixin, BaseEstimator):
         self.max_change_rate = max_change_rate
         self.rules = rules
         self.ignore_columns = ignore_columns
+        self.teacher = teacher
 
     def fit(
         self,
         X: ArrayLike,
-        y: ArrayLike,
+        y: ArrayLike | None = None,
         sample_weight: ArrayLike | None = None,
         *,
         X_val: ArrayLike | None = None,
@@ -156,8 +160,8 @@ class BaseLLBoost(MigratesOnLoad, MetaEstimatorMixin, BaseEstimator):
             Rows as ``estimator`` takes them, so raw text for a text Pipeline. With
             ``X_val`` they are the protected rows, and with ``protect`` the new
             rows. Otherwise they are split into both.
-        y : array-like of shape (n_samples,) or (n_samples, n_outputs)
-            Their targets.
+        y : array-like of shape (n_samples,) or (n_samples, n_outputs), default=None
+            Their targets. With ``teacher`` and ``protect`` they may be None.
         sample_weight : array-like of shape (n_samples,), default=None
             Their weights. A row of weight 0 is absent, and so is not protected.
         X_val : {array-like, sparse matrix} of shape (n_val, n_features), default=None
@@ -180,6 +184,7 @@ class BaseLLBoost(MigratesOnLoad, MetaEstimatorMixin, BaseEstimator):
         self : object
             The fitted estimator. If ``fit`` raises, it is left as it was.
         """
+        check_labelled(y, must_fix)
         draft, method = self._draft(X_val, y_val, sample_weight_val, must_fix)
         settings, rng = draft._settings(method, X, X_val)
         given = draft._inputs().sample(X, y, sample_weight, "", reset=True)
@@ -199,7 +204,7 @@ class BaseLLBoost(MigratesOnLoad, MetaEstimatorMixin, BaseEstimator):
     def partial_fit(
         self,
         X: ArrayLike,
-        y: ArrayLike,
+        y: ArrayLike | None = None,
         sample_weight: ArrayLike | None = None,
         *,
         groups: ArrayLike | None = None,
@@ -216,8 +221,8 @@ class BaseLLBoost(MigratesOnLoad, MetaEstimatorMixin, BaseEstimator):
         ----------
         X : {array-like, sparse matrix} of shape (n_samples, n_features)
             The new rows of this round. The estimator keeps a copy.
-        y : array-like of shape (n_samples,) or (n_samples, n_outputs)
-            Their targets.
+        y : array-like of shape (n_samples,) or (n_samples, n_outputs), default=None
+            Their targets. With ``teacher`` they may be None.
         sample_weight : array-like of shape (n_samples,), default=None
             Their weights.
         groups : array-like of shape (n_samples,), default=None
@@ -241,6 +246,7 @@ class BaseLLBoost(MigratesOnLoad, MetaEstimatorMixin, BaseEstimator):
                 "partial_fit. Give protect again, and call partial_fit on a clone, "
                 "with all the rows so far."
             )
+        check_labelled(y, must_fix)
         check_protect_unchanged(stored, self.protect)
         fixes = stored["must_fix"] is not None and stored["must_fix"].any()
         draft, method = self._draft(None, None, None, True if fixes else must_fix)
@@ -300,6 +306,8 @@ class BaseLLBoost(MigratesOnLoad, MetaEstimatorMixin, BaseEstimator):
                 f"{type(self).__name__} needs a {self._task.kind} as its head, and "
                 f"{name} is not one."
             )
+        if self.teacher is not None:
+            check_teacher(self.teacher, self._task)
         check_fit_arguments(model, self.protect, X_val, y_val, weights_val)
         return copy.copy(self), self._method()
 
@@ -416,7 +424,8 @@ class BaseLLBoost(MigratesOnLoad, MetaEstimatorMixin, BaseEstimator):
         stored = state.get("_rounds") or {"in_pickles": False}
         if "estimator_" in state and not stored["in_pickles"]:
             state = without_rows(state) | {"_rounds": None}
-        return state | {"estimator": wrappers.without_history(state.get("estimator"))}
+        models = "estimator", "teacher"
+        return state | {m: wrappers.without_history(state.get(m)) for m in models}
 
     def __sklearn_clone__(self) -> Self:
         bare = object.__new__(type(self))
@@ -426,8 +435,10 @@ class BaseLLBoost(MigratesOnLoad, MetaEstimatorMixin, BaseEstimator):
         bare.__dict__ = self.__dict__ | dict.fromkeys(shared)
         twin = super(BaseLLBoost, bare).__sklearn_clone__().set_params(**shared)
         # Cloning would forget the fitted steps before a frozen head, and refit them.
-        if isinstance(self.estimator, Pipeline) and wrappers.is_frozen(self.estimator):
-            twin.estimator = copy.deepcopy(self.estimator)
+        for name in "estimator", "teacher":
+            model = getattr(self, name)
+            if isinstance(model, Pipeline) and wrappers.is_frozen(model):
+                setattr(twin, name, copy.deepcopy(model))
         return twin
 
     def __sklearn_is_fitted__(self) -> bool:

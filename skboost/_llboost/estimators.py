@@ -66,6 +66,10 @@ class LLBoostRegressor(HostScoreMixin, RegressorMixin, BaseLLBoost):
     ignore_columns : sequence of str or int, default=None
         Names or positions of columns that added trees and kernels never read, nor what
         a Pipeline makes of them. A patch of the model's own weights refuses them.
+    teacher : estimator, default=None
+        Another frozen model of the same rows, such as a retrained one. The patch moves
+        towards its outputs, as far as the promises allow, so X needs no targets. If
+        ``fit`` gets some, the model is kept unless the patch does better on them.
 
     Other Parameters
     ----------------
@@ -237,9 +241,9 @@ class LLBoostClassifier(HostScoreMixin, ClassifierMixin, BaseLLBoost):
         "auto" keeps scores where that leaves room to learn: if the distinct protected
         rows are fewer than the features that vary among them, or if most new rows
         leave their span along those features. It also does with added trees, a
-        ``kernel`` or a ``FeatureSubspace``. Otherwise, and with ``max_drift``, it keeps
-        labels. "outputs" never falls back on labels, so they may flip under
-        ``max_drift`` or a ``rank``.
+        ``kernel`` or a ``FeatureSubspace``. Otherwise, and with ``max_drift`` or a
+        ``teacher``, it keeps labels. "outputs" never falls back on labels, so they may
+        flip under ``max_drift`` or a ``rank``.
     max_drift : float, default=None
         Let each score of a protected row move by at most this much. Scores are those
         of ``decision_function``, or for a model without one its log-probabilities.
@@ -270,6 +274,10 @@ class LLBoostClassifier(HostScoreMixin, ClassifierMixin, BaseLLBoost):
     ignore_columns : sequence of str or int, default=None
         Names or positions of columns that added trees and kernels never read, nor what
         a Pipeline makes of them. A patch of the model's own weights refuses them.
+    teacher : estimator, default=None
+        Another frozen model of the same rows, such as a retrained one. The patch moves
+        towards its outputs, as far as the promises allow, so X needs no targets. If
+        ``fit`` gets some, the model is kept unless the patch does better on them.
 
     Other Parameters
     ----------------
@@ -400,6 +408,7 @@ class LLBoostClassifier(HostScoreMixin, ClassifierMixin, BaseLLBoost):
         max_change_rate: float | None = None,
         rules: Any = None,
         ignore_columns: Any = None,
+        teacher: Any = None,
     ) -> None:
         super().__init__(
             estimator,
@@ -422,6 +431,7 @@ class LLBoostClassifier(HostScoreMixin, ClassifierMixin, BaseLLBoost):
             max_change_rate=max_change_rate,
             rules=rules,
             ignore_columns=ignore_columns,
+            teacher=teacher,
         )
         self.preserve = preserve
         self.margin = margin

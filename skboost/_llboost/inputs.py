@@ -16,6 +16,7 @@ from skboost._llboost.models.libraries import as_booster_takes
 from skboost._llboost.models.linear_models import LinearClassifier, LinearRegressor
 from skboost._llboost.models.wrappers import is_network, unwrap
 from skboost._llboost.roles import Task, unseen_rows
+from skboost._llboost.teacher import predictions_of
 from skboost._llboost.validation import check_weights
 from skboost._utils import blocks, containers
 from skboost._utils.backend import to_host
@@ -54,12 +55,14 @@ class Inputs:
         self, X: Any, y: Any, weights: Any, suffix: str, *, reset: bool = False
     ) -> Sample:
         """Return rows, targets and weights, whose names end in ``suffix``."""
-        if y is None:
+        teacher = self.booster.teacher if self.booster.protect is not None else None
+        if y is None and teacher is None:
             raise ValueError(
                 f"{type(self.booster).__name__} requires y to be passed, but the "
                 "target y is None."
             )
         X = self.rows(X, f"X{suffix}", reset=reset)
+        y = predictions_of(teacher, self.model, X) if y is None else y
         y = self.task.check_targets(to_host(y), f"y{suffix}")
         if len(y) != (n_rows := containers.count_rows(X)):
             raise ValueError(

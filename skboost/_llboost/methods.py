@@ -31,6 +31,7 @@ from skboost._llboost.models.columns import (
 from skboost._llboost.models.libraries import listed_values, read_objective
 from skboost._llboost.models.origins import trace_columns
 from skboost._llboost.models.wrappers import unwrap
+from skboost._llboost.teacher import check_same_classes, taught
 from skboost._llboost.trees.head import TreesHead
 from skboost._llboost.trees.rules import Rules
 from skboost._llboost.trees.solver import TreesSolver
@@ -75,6 +76,8 @@ class Method:
             own["preserve"] = "outputs"  # labels need the rows
         if own["max_drift"] == 0:  # which only an exact null space can give
             own.update(max_drift=None, rank=None, preserve="outputs", zero_drift=True)
+        if own["teacher"] is not None and own.get("preserve") == "auto":
+            own["preserve"] = "labels"
         own["uses_protect"] = parameters["protect"] is not None
         own["in_passes"] = self.solver.reads_in_passes
         settings = Settings(**own, seed=seed, data_gpu=data_gpu)
@@ -98,19 +101,23 @@ def fit_attributes(
 
     ``picked`` says that the user chose the new rows, and not a split.
     """
+    if settings.teacher is not None:
+        check_same_classes(settings.teacher, model)
     adds = settings.new_classes == "add"
     grown = with_classes(model, new, protected) if adds else None
     head = method.head.of(model if grown is None else grown, protected, new, settings)
     if picked and isinstance(protected, Sample):
         check_new_categories(model, protected.X, new.X)
     head.objective.check_rows(
-        learns=not new.marks("must_fix").all(),
+        learns=settings.teacher is None and not new.marks("must_fix").all(),
         has_scorer=settings.scoring is not None,
         has_weights=new.weights is not None,
     )
     kind = method.solver_for(head)
     with kind.backend(head, settings) as backend:
         job, rates = Job.of(head, settings, backend), WITHOUT_HOLDOUT
+        if settings.teacher is not None:
+            job, picked = taught(job, settings.teacher, protected), False
         unseen = None if holdout is None else Holdout(job, *holdout)
         solver, patch = solve(kind(job), may_be_picked=picked and grown is None)
         if unseen is not None:

@@ -74,6 +74,12 @@ def check_must_fix(must_fix: Any, n_rows: int) -> HostArray | None:
     return _along_rows(mask, n_rows, "must_fix")
 
 
+def check_labelled(y: Any, must_fix: Any) -> None:
+    """Raise if rows have to come out right, and nothing says what that is."""
+    if y is None and np.any(to_host(must_fix)):
+        raise ValueError("must_fix needs y, which says what those rows have to give.")
+
+
 def _along_rows(values: Any, n_rows: int, name: str) -> HostArray:
     values = np.asarray(to_host(values))
     if values.shape not in ((n_rows,), (n_rows, 1)):
@@ -152,6 +158,7 @@ _RULES: dict[str, tuple[str, Callable[[Any], bool]]] = {
         "None, or names or positions of columns",
         lambda v: v is None or isinstance(v, Integral | Iterable),
     ),
+    "teacher": ("None or a fitted model", lambda v: v is None or hasattr(v, "predict")),
     "max_trees": ("an int >= 1", lambda v: _is_integer(v, 1)),
     "new_classes": ("'error' or 'add'", lambda v: _is_one_of(v, "error", "add")),
 }

@@ -136,6 +136,7 @@ class Settings:
     max_change_rate: float | None = None
     rules: Any = None
     ignore_columns: Any = None
+    teacher: Any = None
     #: Whether the caller holds the patch to a change rate, once it is found.
     is_limited_later: bool = False
 

@@ -19,6 +19,41 @@ from skboost._llboost.core.links import DecisionLink, Link, Response
 from skboost._llboost.core.objectives import class_weights
 from skboost._llboost.core.scoring import DistinctRows, Scorer
 from skboost._utils.backend import Backend, HostArray, cpu_backend
+from skboost._utils.containers import stack_rows
+
+
+@dataclass(frozen=True)
+class TrainingSet:
+    """What a solver minimises: a ``loss`` between some rows' scores and ``targets``.
+
+    The rows are the distinct ``new`` ones, and then those of an ``extra`` matrix.
+
+    Attributes
+    ----------
+    drift_weight : float
+        A factor on the price for moving a protected row.
+    is_noisy : bool
+        Whether the targets are observations, which a patch can overfit.
+    """
+
+    new: DistinctRows
+    loss: Link
+    scores: HostArray
+    targets: HostArray
+    weights: HostArray
+    extra: Any = None
+    drift_weight: float = 1.0
+    is_noisy: bool = True
+
+    def matrix(self) -> Any:
+        """Return a copy of all the rows, as the head has them."""
+        own = self.new.given.matrix[self.new.rows]
+        return own if self.extra is None else stack_rows(own, self.extra)
+
+    def extend(self, groups: HostArray) -> HostArray:
+        """Return the new rows' groups, and then one for each extra row."""
+        n_extra = len(self.weights) - len(groups)
+        return np.r_[groups, groups.max() + 1 + np.arange(n_extra)]
 
 
 @dataclass(frozen=True)
@@ -31,6 +66,8 @@ class Job:
         The rows to learn from, under the model's class weights. Rows of ``must_fix``
         were picked for being wrong, so they are here only if there are no others, and
         then ``has_evidence`` is false.
+    training : TrainingSet
+        Those rows with their labels, unless a teacher gives other targets.
     scorer, judge : Scorer
         What is reported of those rows, and what a step has to improve on them.
     fixed, fix : HeadRows and Constraint, or None
@@ -42,6 +79,7 @@ class Job:
     backend: Backend
     link: Link
     new: DistinctRows
+    training: TrainingSet
     has_evidence: bool
     scorer: Scorer
     judge: Scorer
@@ -70,7 +108,9 @@ class Job:
         marks = ~fair | head.new.sample.marks("stay_right")
         fixed = head.new.take(np.flatnonzero(marks)) if marks.any() else None
         fix = None if fixed is None else _fixing(head, fixed, link, settings, backend)
-        roles = weighted, bool(fair.any()), scorer, judge, fixed, fix
+        targets = link.targets(new.y, head.n_outputs)
+        training = TrainingSet(weighted, link, new.scores, targets, weighted.weights)
+        roles = weighted, training, bool(fair.any()), scorer, judge, fixed, fix
         return cls(head, settings, backend, link, *roles)
 
     @property

@@ -91,6 +91,11 @@ def _no_gain(solver: Solver, patch: Patch) -> str:
     job = solver.job
     if math.isnan(job.scorer.baseline):
         return f"The scorer gives NaN on the new rows, {KEPT}. Give another scoring."
+    if job.settings.teacher is not None and job.fix is None:
+        return (
+            f"Moving towards the teacher gains nothing on the new rows, {KEPT}. The "
+            "teacher predicts as the model does, or no better than it."
+        )
     if not job.has_evidence:
         return f"All rows of must_fix are right already, {KEPT}."
     ways = [*solver.ways_to_gain, "more rows, among them some that the head gets wrong"]

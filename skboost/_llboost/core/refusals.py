@@ -24,6 +24,7 @@ _NOT_RANDOM = (
     "margin",
     "new_classes='add'",
     "max_change_rate",
+    "teacher",
     "keeping the rows of earlier rounds right",
     "a threshold, or several labels a row",
 )
@@ -60,6 +61,11 @@ REFUSED: dict[tuple[str, ...], str] = {
     ("rules", "no trees"): "Rules are kept as added trees. Leave kernel and trees out.",
     ("ignore_columns", "no trees", "no kernel"): "A patch of the model's own weights "
     "cannot ignore columns. Give trees=True or kernel='laplacian'.",
+    (
+        "teacher",
+        "new_classes='add'",
+    ): "A teacher must have the model's own classes. Add "
+    "the class first, and then teach that model.",
     ("max_trees", "no trees"): "max_trees belongs to added trees. Give trees=True, or "
     "leave it out.",
     ("n_candidates", "no random"): "n_candidates belongs to the random solver. Give "

@@ -200,17 +200,24 @@ class Scorer:
     """Scores a head and its perturbations.
 
     A batched ``metric`` sees the distinct rows, and any other scorer the given ones.
-    ``scoring=None`` is the link's own loss.
+    ``scoring=None`` is the link's own loss, against the labels or other ``targets``.
     """
 
     def __init__(
-        self, head: Head, new: DistinctRows, link: Link, scoring: Any, backend: Backend
+        self,
+        head: Head,
+        new: DistinctRows,
+        link: Link,
+        scoring: Any,
+        backend: Backend,
+        targets: HostArray | None = None,
     ) -> None:
         self.head, self.new, self.scoring, self.backend = head, new, scoring, backend
         self._scorer, self._identity = get_scorer(scoring), head.identity()
         self.metric: Metric | None = None
         if scoring is None:
-            targets = link.targets(new.y, len(new.scores))
+            if targets is None:
+                targets = link.targets(new.y, len(new.scores))
             self.metric = negative_loss(link, targets, new.weights, backend)
         elif self._identity is not None:
             self.metric = self._batched(scoring, link)
@@ -236,7 +243,11 @@ class Scorer:
         return self._call(self.head.scored(perturbation), self.new.given.X)
 
     def of_scores(self, scores: Array) -> float:
-        """Score the distinct rows' scores; NaN if the scorer needs a real model."""
+        """Score the distinct rows' scores; NaN if the scorer needs a real model.
+
+        Those of a training set's extra rows may follow, and do not count.
+        """
+        scores = scores[:, : len(self.new.rows)]
         if self.metric is not None:
             return float(self.metric(scores[None, ...])[0])
         if self._identity is None or not isinstance(self._scorer, _PredictionScorer):

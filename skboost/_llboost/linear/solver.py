@@ -206,12 +206,12 @@ class WeightsSolver(Solver):
         return reduction.span()
 
     def _pose(self, guarantee: HeldDirections) -> None:
-        job, head, new = self.job, self.head, self.job.new
+        job, head, rows = self.job, self.head, self.job.training
         self.guarantee = guarantee
         self.promises = guarantee.promises(job, margin=self.is_convex)
         protected = None if guarantee.keeps_outputs else self._protected()
 
-        matrices: dict[str, Any] = {"new": new.given.matrix[new.rows]}
+        matrices: dict[str, Any] = {"new": rows.matrix()}
         if job.fixed is not None:
             matrices["fixed"] = job.fixed.matrix
         if protected is not None:
@@ -224,13 +224,14 @@ class WeightsSolver(Solver):
         else:
             self.coordinates = self._reduce(reduction, protected)
             features = self.coordinates.features["protected"]
-            protected = replace(protected, features=features)
+            weights = rows.drift_weight * protected.weights
+            protected = replace(protected, features=features, weights=weights)
         self.has_room = self.coordinates.size > 0
 
-        targets = job.link.targets(new.y, head.n_outputs)
         features = self.coordinates.features["new"]
-        learned = NewRows(features, new.scores, targets, new.weights, new.copies)
-        self.problem = Problem(job.link, learned, protected)
+        groups = rows.extend(job.new.copies)
+        learned = NewRows(features, rows.scores, rows.targets, rows.weights, groups)
+        self.problem = Problem(rows.loss, learned, protected)
 
 
 def within(step: HostArray, gamma: float) -> HostArray:

@@ -9,6 +9,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import chain
 from typing import Self
 
 import numpy as np
@@ -24,7 +25,7 @@ from skboost._utils.containers import evenly_spaced
 # The most rows that cuts are chosen on. They are then checked on all.
 MAX_SAMPLE = 2000
 
-RATE, MAX_LEAVES, SHARE_OF_COLUMNS = 0.15, 24, 0.5
+RATE, MAX_LEAVES = 0.2, 24
 # In new rows: a leaf's least weight, and its pull to 0. A protected row that cannot
 # move weighs enough to fill a leaf alone.
 LEAF_WEIGHT, RIDGE, PINNED_WEIGHT = 4.0, 1.0, 4.0
@@ -37,20 +38,21 @@ MAX_NEWTON_STEP = 4.0
 
 # The search ends after so many rounds that gain less than this share of the loss's
 # standard error.
-PATIENCE, LEAST_GAIN = 20, 0.05
+PATIENCE, LEAST_GAIN = 13, 0.05
+# Without noise it ends once ten rounds bring less than this share of the whole gain.
+CONVERGED = 0.01
 # The folds promise nothing, so they need not be held back by more rows than this.
 MAX_PROTECTED = 50_000
 
 
 @dataclass(frozen=True)
 class NewTable:
-    """The rows to learn from. Those of one group are held out together."""
+    """The rows to learn from."""
 
     table: HostArray
     scores: HostArray
     targets: HostArray
     weights: HostArray
-    groups: HostArray
 
 
 @dataclass(frozen=True)
@@ -117,6 +119,8 @@ class TreeProblem:
 
     ``encoded`` has, for each category that is read as numbers, the columns it fills.
     The boxes of rules in force are ``reserved``. ``max_cuts`` is the writer's.
+    If it ``shares_trees``, all outputs
+    have the same cuts, for quantiles with trees of their own would cross.
     """
 
     link: Link
@@ -126,6 +130,7 @@ class TreeProblem:
     encoded: list[HostArray]
     reserved: list[Box]
     max_cuts: float
+    shares_trees: bool
 
 
 class Boosting:
@@ -150,36 +155,45 @@ class Boosting:
         )
         self._old = old = old.take(near)
         self._change, self._blocked = np.zeros_like(old.scores), np.zeros(len(near))
-        self._sample = old.sample()
+        self._sample, self._both = (
+            old.sample(),
+            np.asfortranarray(np.vstack([self._table, old.table])),
+        )
         sample = old.table[self._sample]
-        self._grower = TreeGrower.of(self._table[self._learned], sample, kinds)
-        self._features = self._grower.features(np.vstack([self._table, sample]))
+        self._grower = TreeGrower(self._table[self._learned], sample, kinds)
+        self._features = self._grower.features(
+            np.vstack([self._table[self._learned], sample])
+        )
         # A segment's first round is one whole step for all of it.
-        self._shifts = bool(self._gate)
+        self._shifts, self._shares_trees = bool(self._gate), problem.shares_trees
 
-    def add_round(self) -> Round:
+    def add_trees(self) -> list[Tree]:
         """Grow one tree for each output, and return those that add anything."""
         own, extra = self._learned, self._blockers()
         if len(own) > MAX_NEW:
             own = self._rng.choice(own, MAX_NEW, replace=False)
-        others = np.r_[self._sample, extra]
-        features = self._features[np.r_[own, len(self._table) : len(self._features)]]
-        if len(extra):
-            features = np.vstack(
+        others = np.concatenate([self._sample, extra])
+        features = self._features
+        if len(own) < len(self._learned):
+            features = self._grower.features(
+                np.vstack([self._table[own], self._old.table[others]])
+            )
+        elif len(extra):
+            features = np.hstack(
                 [features, self._grower.features(self._old.table[extra])]
             )
 
         trees, steps, shared = [], list(self._newton(own, others)), None
-        if isinstance(self.link, Quantile):  # trees of their own would make them cross
+        if self._shares_trees:
             targets, weights = np.mean(steps, axis=0)
             shared = self._grow(features, targets, weights, others)
         for output, (targets, weights) in enumerate(steps):
             tree = shared or self._grow(features, targets, weights, others)
-            tree = replace(tree, output=output)
             if self._gate and 0 < len(others) < len(own):
                 tree = hug_protected(tree, self._table[own], self._old.table[others])
-            leaves = tree.apply(self._table), tree.apply(self._old.table)
-            size, grown = len(tree.cuts), np.r_[leaves[0][own], leaves[1][others]]
+            leaves = np.split(tree.apply(self._both), [len(self._table)])
+            size = len(tree.cuts)
+            grown = np.concatenate([leaves[0][own], leaves[1][others]])
             values = np.bincount(grown, weights * targets, size)
             values *= (1 if self._shifts else RATE) / (
                 np.bincount(grown, weights, size) + RIDGE
@@ -191,11 +205,16 @@ class Boosting:
                 self.scores[output, self._inside] += values[leaves[0]]
                 self._change[output] += values[leaves[1]]
                 counts = np.bincount(np.concatenate(leaves), minlength=size)
-                tree = replace(tree, values=values, counts=counts).pruned()
-                trees.append(tree.within(self._gate, self._left_out))
+                trees.append(Tree(output, tree.cuts, values, counts))
         self._blocked *= FADING
         self._shifts = False
-        return Round(tuple(trees))
+        return trees
+
+    def as_round(self, trees: list[Tree]) -> Round:
+        """Return those trees as a model takes them: pruned, and inside the gate."""
+        return Round(
+            tuple(t.pruned().within(self._gate, self._left_out) for t in trees)
+        )
 
     def _newton(
         self, own: HostArray, others: HostArray
@@ -219,12 +238,12 @@ class Boosting:
                 curvatures = np.where(beyond * slopes < 0, 1.5, 1.0) * curvatures
         prices = _curvatures(self.link, old.scores[:, others] + change, 0.0)
         for k, curvature in enumerate(curvatures):
-            unit = np.average(curvature, weights=weights)
+            unit = curvature @ weights / weights.sum()
             price = np.where(old.pinned[others], PINNED_WEIGHT, prices[k] / unit)
             masses = weights / weights.mean() * curvature / unit
             # A protected row's target is its old score.
-            targets = -np.r_[slopes[k] / curvature, change[k]]
-            yield targets, np.r_[masses, price * old.weights[others]]
+            targets = -np.concatenate([slopes[k] / curvature, change[k]])
+            yield targets, np.concatenate([masses, price * old.weights[others]])
 
     def _grow(
         self,
@@ -236,17 +255,15 @@ class Boosting:
         """Return a tree's shape, which tends to avoid the rows that blocked others."""
         if self._shifts:
             return Tree.leaf(0)
-        weights = (
-            weights + np.r_[np.zeros(len(weights) - len(others)), self._blocked[others]]
-        )
+        weights = weights.copy()
+        weights[len(weights) - len(others) :] += self._blocked[others]
         return self._grower.grow(
             features,
             targets,
             weights,
-            max_leaf_nodes=MAX_LEAVES,
-            max_features=SHARE_OF_COLUMNS,
-            min_weight_fraction_leaf=min(0.5, 0.999 * LEAF_WEIGHT / weights.sum()),
-            random_state=self._rng,
+            self._rng,
+            max_leaves=MAX_LEAVES,
+            least_weight=0.999 * min(LEAF_WEIGHT, weights.sum() / 2),
         )
 
     def _shrunk(
@@ -303,19 +320,36 @@ def _curvatures(link: Link, scores: HostArray, slopes: HostArray | float) -> Hos
     return np.maximum(exact, np.abs(slopes) / MAX_NEWTON_STEP)
 
 
+def until_converged(
+    problem: TreeProblem, rounds: Iterator[HostArray]
+) -> Iterator[HostArray]:
+    """Pass on each round's scores, until the loss has all but stopped falling."""
+    new, losses = problem.new, list[float]()
+    for scores in chain([new.scores], rounds):
+        losses.append(problem.link.loss(scores, new.targets, np)[0] @ new.weights)
+        if len(losses) > 1:
+            yield scores
+        if len(losses) > 10 and losses[-11] - losses[-1] <= CONVERGED * (
+            losses[0] - losses[-1]
+        ):
+            return
+
+
 def choose_rounds(
     problem: TreeProblem,
+    groups: HostArray,
     most: int,
     seed: int,
     record: Callable[[HostArray, float], object],
 ) -> tuple[int, Evidence]:
     """Return the best number of rounds, or 0 unless its gain is clear, and that gain.
 
+    Rows of one of the ``groups`` are held out together.
     ``record`` is shown the held-out scores and their loss, first and after each round.
     """
     new, link = problem.new, problem.link
     weights = new.weights / new.weights.sum()
-    shares = np.bincount(new.groups, weights)
+    shares = np.bincount(groups, weights)
 
     def by_group(scores: HostArray) -> HostArray:
         losses, slopes = link.loss(scores, new.targets, np)
@@ -324,7 +358,7 @@ def choose_rounds(
             losses = np.sum((link.temperature * slopes) ** 2, axis=0)
             if link.scoring == "accuracy":
                 losses += (link.decide(scores) != new.targets).any(axis=0)
-        return np.bincount(new.groups, losses * weights)
+        return np.bincount(groups, losses * weights)
 
     def error_of(gains: HostArray) -> float:
         n = max(2, len(shares))
@@ -338,13 +372,13 @@ def choose_rounds(
     if len(shares) >= MIN_GROUPS:
         if len((old := problem.protected).table) > MAX_PROTECTED:
             problem = replace(problem, protected=old.take(old.sample(MAX_PROTECTED)))
-        folds = assign_folds(new.groups, new.targets, N_FOLDS)
+        folds = assign_folds(groups, new.targets, N_FOLDS)
         runs = [
             Boosting(problem, folds != fold, seed + fold) for fold in range(N_FOLDS)
         ]
         while len(totals) <= min(most, last_gain + PATIENCE):
             for run in runs:
-                run.add_round()
+                run.add_trees()
             losses = by_group(scores := np.choose(folds, [run.scores for run in runs]))
             totals.append(float(losses.sum()))
             record(scores, totals[-1])

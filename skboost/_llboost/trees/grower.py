@@ -1,16 +1,17 @@
 """Growing one small regression tree, and the box that confines all of them.
 
+A tree chooses among a few random cuts of each column, as extremely randomised trees do
+(Geurts and others, 2006). The sums on one side of all those cuts, for several leaves at
+once, are then one matrix product.
+
 Where the new rows are a segment, every round is confined to a box around it, the
 *gate*. Without it, trees cut up the protected rows too, and change unseen rows between
 them.
 """
 
-from dataclasses import dataclass, replace
-from typing import Any, Self
+from dataclasses import replace
 
 import numpy as np
-from sklearn import config_context
-from sklearn.tree import DecisionTreeRegressor
 
 from skboost._llboost.models.tree import Box, Cut, Tree, float32_boundary
 from skboost._utils.backend import HostArray
@@ -19,7 +20,12 @@ from skboost._utils.backend import HostArray
 MAX_CATEGORIES = 32
 # A cut that parts missing values from the rest lists the categories of so many rows.
 MIN_ROWS = 5
-# What stands for infinity, which scikit-learn refuses. Sums of it must stay finite.
+# A tree tries about so many thresholds in all, within these bounds for each column.
+N_THRESHOLDS, PER_COLUMN = 128, (3, 32)
+# It also tries so many of the last tree's cuts, and thresholds near them. That homes in
+# on a sharp step.
+N_USEFUL = 8
+# What stands for infinity where a threshold is put between two values.
 LARGEST = 1e30
 
 # The largest share of the new rows that a gate may give up, and of the others admit.
@@ -28,69 +34,151 @@ MAX_LOST, MAX_ADMITTED = 0.08, 0.5
 HUG = 0.1
 
 
-@dataclass(frozen=True)
 class TreeGrower:
-    """Grows on the ``numeric`` columns, and a flag for each of the ``category_cuts``.
+    """Lists the cuts that are worth trying between and within some rows.
 
-    scikit-learn takes values within 1e-7 for equal, so ``scales`` enlarge small ones.
-    They are powers of two, and lose no digit.
+    It grows on *features*: each numeric column, once for each way that its missing
+    values can go, and a flag for each set of categories.
     """
 
-    numeric: HostArray
-    scales: HostArray
-    category_cuts: list[Cut]
-
-    @classmethod
-    def of(cls, new: HostArray, protected: HostArray, categorical: HostArray) -> Self:
-        """List the cuts that are worth trying between and within these rows."""
+    def __init__(
+        self, new: HostArray, protected: HostArray, categorical: HostArray
+    ) -> None:
         both = np.vstack([new, protected])
-        low, high, missing = np.fmin.reduce(both), np.fmax.reduce(both), np.isnan(both)
-        varies = (low < high) | (missing.any(axis=0) & ~missing.all(axis=0))
-        numeric = np.flatnonzero(varies & ~categorical)
-        exponents = np.frexp(np.maximum(-low, high)[numeric])[1]
-        cuts = [
-            Cut(int(column), categories=codes)
-            for column in np.flatnonzero(varies & categorical)
-            for codes in _category_sets(new[:, column], protected[:, column])
+        self._missing = np.isnan(both).any(axis=0)
+        numeric = np.flatnonzero(~categorical).tolist()
+        self._numeric = [Cut(j) for j in numeric]
+        self._numeric += [Cut(j, 0.0, True) for j in numeric if self._missing[j]]
+        self._flags = [
+            Cut(j, categories=codes)
+            for j in np.flatnonzero(categorical).tolist()
+            for codes in _category_sets(new[:, j], protected[:, j])
         ]
-        return cls(numeric, 2.0 ** np.clip(-exponents, 0, 100), cuts)
+        self._useful = np.zeros(0, dtype=int)
+        self._list_thresholds(self.features(both), len(new))
 
     def features(self, table: HostArray) -> HostArray:
-        """Return the rows as ``grow`` takes them."""
-        numbers = np.clip(table[:, self.numeric] * self.scales, -LARGEST, LARGEST)
-        flags = (cut.goes_right(table[:, cut.column]) for cut in self.category_cuts)
-        return np.column_stack([numbers, *flags]).astype(np.float32)
+        """Return (n_features, n_rows) values, of which only NaN always goes right."""
+        numbers = table.T[[cut.column for cut in self._numeric]]
+        left = [i for i, cut in enumerate(self._numeric) if not cut.missing_right]
+        numbers[left] = np.fmax(numbers[left], -np.inf)
+        flags = [cut.goes_right(table[:, cut.column]) for cut in self._flags]
+        return np.vstack([numbers, *flags], dtype=np.float32)
 
     def grow(
         self,
         features: HostArray,
         targets: HostArray,
         weights: HostArray,
-        **options: Any,
+        rng: np.random.RandomState,
+        *,
+        max_leaves: int,
+        least_weight: float,
+        least_gain: float = 0.0,
     ) -> Tree:
-        """Return the shape of a least-squares tree. Its values and counts are 0."""
-        size = np.abs(targets).max()
-        if not (size and features.size):
-            return Tree.leaf(0)
-        model = DecisionTreeRegressor(**options)
-        with config_context(skip_parameter_validation=True):
-            # Only its check of the input finds the missing values.
-            model.fit(features, targets / size, weights, np.isnan(features).any())
-        nodes = model.tree_
-        splits = nodes.feature, nodes.threshold, nodes.missing_go_to_left
-        cuts = [
-            None if feature < 0 else self._cut(feature, threshold, not missing_left)
-            for feature, threshold, missing_left in zip(*splits, strict=True)
-        ]
-        children = np.c_[nodes.children_left, nodes.children_right].tolist()
-        zeros = np.zeros(len(cuts))
-        return Tree.linked(0, cuts, children, zeros, zeros.astype(int))
+        """Return the shape of a least-squares tree. Its values and counts are 0.
 
-    def _cut(self, feature: int, threshold: float, missing_right: bool) -> Cut:
-        if feature >= len(self.numeric):
-            return self.category_cuts[feature - len(self.numeric)]
-        threshold = float32_boundary(threshold / self.scales[feature])
-        return Cut(int(self.numeric[feature]), threshold, missing_right)
+        Each step splits the better half of the leaves, which is nearly best-first.
+        """
+        size = np.abs(targets).max()
+        if not (size and len(self._thresholds)):
+            return Tree.leaf(0)
+        drawn = (self._starts + rng.random(len(self._starts)) * self._spans).astype(int)
+        offsets = rng.standard_normal((2, len(self._useful))) * [[1.5], [6.0]]
+        near = np.clip(self._useful + offsets.round(), 0, len(self._thresholds) - 1)
+        drawn = np.concatenate([self._useful, *near.astype(int), drawn])
+        # The last of these cuts sends all rows left, and so gives a leaf's totals.
+        goes_left = np.ones((len(drawn) + 1, len(targets)), dtype=bool)
+        goes_left[:-1] = features[self._sources[drawn]] <= self._thresholds[drawn, None]
+        sides = goes_left.astype(np.float32).T
+        terms = np.array([weights, weights * targets / size], dtype=np.float32)
+        least_gain = max(least_gain / size**2, 1e-6 * terms[1] @ (targets / size))
+
+        # For each node: its rows, its sums left of every cut, and its best cut.
+        n_nodes = 2 * max_leaves - 1
+        rows = np.ones((n_nodes, len(targets)), dtype=bool)
+        sums = np.empty((n_nodes, 2, len(goes_left)), dtype=np.float32)
+        gains, best = np.zeros(n_nodes), np.zeros(n_nodes, dtype=int)
+        children = np.zeros((n_nodes, 2), dtype=int)
+        sums[0], start, stop = terms @ sides, 0, 1
+        while stop < n_nodes:
+            best[start:stop], gains[start:stop] = _best_cuts(
+                sums[start:stop], least_weight
+            )
+            most = min((stop + 3) // 4, (n_nodes - stop) // 2)
+            split = np.argsort(-gains, kind="stable")[:most]
+            if not len(split := split[gains[split] > least_gain]):
+                break
+            start, middle, stop = stop, stop + len(split), stop + 2 * len(split)
+            rows[start:middle] = left = rows[split] & goes_left[best[split]]
+            rows[middle:stop] = rows[split] ^ left
+            product = (left[:, None] * terms).reshape(-1, len(targets)) @ sides
+            sums[start:middle] = product.reshape(len(split), 2, -1)
+            sums[middle:stop] = sums[split] - sums[start:middle]
+            children[split], gains[split] = np.arange(start, stop).reshape(2, -1).T, 0
+
+        self._useful = drawn[best[children[:, 0] > 0][:N_USEFUL]]
+        masses, links = sums[:stop, 0, -1].tolist(), children[:stop].tolist()
+        cuts = [
+            self._cut(drawn[cut], masses[right] > masses[left]) if left else None
+            for cut, (left, right) in zip(best[:stop], links, strict=True)
+        ]
+        return Tree.linked(0, cuts, links, np.zeros(stop), np.zeros(stop, dtype=int))
+
+    def _list_thresholds(self, features: HostArray, n_new: int) -> None:
+        """List every threshold, and the spans of that list that a tree draws from."""
+        order = np.argsort(features, axis=1)
+        values = np.take_along_axis(features, order, axis=1)
+        low, high = values[:, :-1], values[:, 1:]
+        differs = ~((low == high) | np.isnan(low))
+        self._sources = np.nonzero(differs)[0]
+        low, high = low[differs], high[differs]
+        middle = np.clip([low, high], -LARGEST, LARGEST).mean(axis=0)
+        # Between neighbouring floats the middle may round up. Below a NaN it is NaN.
+        middle = np.where(middle < high, middle, low)
+        self._thresholds = np.where(np.isnan(high), np.float32(np.inf), middle)
+
+        counts = differs.sum(axis=1)
+        firsts, n_fine = np.cumsum(counts) - counts, np.sum(counts > PER_COLUMN[0])
+        n_drawn = np.minimum(
+            counts, np.clip(N_THRESHOLDS // max(n_fine, 1), *PER_COLUMN)
+        )
+        own = np.repeat(np.arange(len(counts)), n_drawn)
+        spans = counts[own] / n_drawn[own]
+        starts = firsts[own] + (np.arange(len(own)) - np.searchsorted(own, own)) * spans
+
+        # The edges of a segment have to be hit exactly, so every tree tries the cuts
+        # with the largest and the least surplus of new rows below them.
+        fine = counts > n_drawn
+        shares = np.where(order[fine] < n_new, order.shape[1] - n_new, -n_new)
+        surplus = np.cumsum(shares, axis=1)[:, :-1] * differs[fine]
+        ranks = np.maximum(np.cumsum(differs[fine], axis=1) - 1, 0)
+        edges = np.c_[surplus.argmax(axis=1), surplus.argmin(axis=1)]
+        edges = firsts[fine, None] + np.take_along_axis(ranks, edges, axis=1)
+        self._starts = np.r_[edges.ravel(), starts]
+        self._spans = np.r_[np.zeros(edges.size), spans]
+
+    def _cut(self, index: int, right_is_heavier: bool) -> Cut:
+        """Return a listed cut. Missing values that no row had follow the most rows."""
+        if (feature := self._sources[index]) >= len(self._numeric):
+            return self._flags[feature - len(self._numeric)]
+        cut = self._numeric[feature]
+        way = cut.missing_right if self._missing[cut.column] else right_is_heavier
+        return Cut(cut.column, float32_boundary(float(self._thresholds[index])), way)
+
+
+def _best_cuts(sums: HostArray, least_weight: float) -> tuple[HostArray, HostArray]:
+    """Return each leaf's best cut, and what that takes off its sum of squares.
+
+    ``sums`` is (n_leaves, 2, n_cuts + 1): the weights and the weighted targets left of
+    each cut, and last those of the whole leaf.
+    """
+    weight, total = sums[:, 0, :-1], sums[:, 1, :-1]
+    whole = sums[:, 0, -1:] + 1e-30
+    rest, excess = whole - weight, total - weight * (sums[:, 1, -1:] / whole)
+    allowed = np.minimum(weight, rest) >= least_weight
+    gains = excess**2 * whole / np.where(allowed, weight * rest, np.inf)
+    return gains.argmax(axis=1), gains.max(axis=1)
 
 
 def _category_sets(new: HostArray, protected: HostArray) -> list[tuple[int, ...]]:
@@ -116,20 +204,17 @@ def find_gate(
     rng: np.random.RandomState,
 ) -> Box:
     """Return a box with nearly all new rows and few protected ones, or all of space."""
-    grower, table = (
-        TreeGrower.of(new, protected, categorical),
-        np.vstack([new, protected]),
-    )
+    grower, table = TreeGrower(new, protected, categorical), np.vstack([new, protected])
     is_new = np.arange(len(table)) < len(new)
     weights = np.where(is_new, 1 / len(new), 1 / len(protected))
     tree = grower.grow(
         grower.features(table),
         is_new.astype(float),
         weights,
-        max_leaf_nodes=6,
-        min_samples_leaf=5,
-        min_impurity_decrease=0.01,
-        random_state=rng,
+        rng,
+        max_leaves=6,
+        least_weight=4.5 * weights.min(),
+        least_gain=0.02,
     )
     leaves, size = tree.apply(table), len(tree.cuts)
     of_new, of_old = (

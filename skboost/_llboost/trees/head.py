@@ -19,7 +19,6 @@ from skboost._llboost.models.tree import AddedTrees, Round, rows_in
 from skboost._llboost.models.wrappers import unwrap
 from skboost._llboost.models.writer import TreeCorrection
 from skboost._llboost.models.xgboost import XGBoostWriter
-from skboost._llboost.trees.boosting import MAX_SAMPLE
 from skboost._llboost.trees.rule_trees import Translator
 from skboost._llboost.trees.rules import Rule, Rules, as_rules, title
 from skboost._llboost.trees.wording import Wording
@@ -28,6 +27,8 @@ from skboost._utils.containers import count_rows, evenly_spaced, precision_of, t
 
 # The table is dense, so of sparse rows it takes no more columns than this.
 MAX_SPARSE_COLUMNS = 1000
+# So many rows of each kind show how the model's outputs follow from its scores.
+N_TESTED = 250
 
 
 class TreesHead(ScoredHead):
@@ -47,7 +48,10 @@ class TreesHead(ScoredHead):
     def __init__(
         self, model: Any, protected: Sample, new: Sample, settings: Settings
     ) -> None:
-        super().__init__(model, new.X, protected.X, floored=True)
+        some = [
+            take_rows(s.X, evenly_spaced(len(s), N_TESTED)) for s in (new, protected)
+        ]
+        super().__init__(model, *some, floored=True)
         self.ignore(settings.ignore_columns, new.X)
         self._writer = writer_for(last := self.unwrapped.last)(last, self.objective)
         self._writer.n_outputs, self.max_cuts = self.n_outputs, self._writer.max_cuts
@@ -75,8 +79,7 @@ class TreesHead(ScoredHead):
         if not np.isfinite(scores := self.scores(self.new)).all():
             raise ValueError("The model's scores for the new rows are not all finite.")
         self.scale = float(scores.std()) or 1.0
-        some = take_rows(protected.X, evenly_spaced(len(protected), MAX_SAMPLE)), new.X
-        outputs = (next(self.outputs(model, X)).scores for X in some)
+        outputs = map(self.predictions, (self.old_scores(some[1]), scores))
         self.terms = max(float(np.abs(each).max()) for each in outputs)
         if self.objective.library == "xgboost":
             self.precision = precision_of(np.float32)

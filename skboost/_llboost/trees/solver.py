@@ -7,6 +7,7 @@ row that has to be fixed a box.
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property, partial
+from itertools import zip_longest
 
 import numpy as np
 from scipy.optimize import brentq
@@ -20,7 +21,7 @@ from skboost._llboost.core.constraints import (
     check_outputs,
 )
 from skboost._llboost.core.job import Guarantee, Job, Patch, Solver, linear_constraints
-from skboost._llboost.core.links import DecisionLink
+from skboost._llboost.core.links import DecisionLink, Quantile
 from skboost._llboost.models.tree import AddedTrees, Round
 from skboost._llboost.trees.boosting import (
     Boosting,
@@ -28,6 +29,7 @@ from skboost._llboost.trees.boosting import (
     ProtectedTable,
     TreeProblem,
     choose_rounds,
+    until_converged,
 )
 from skboost._llboost.trees.boxes import NARROWINGS, Fixer, Inseparable
 from skboost._llboost.trees.head import TreesHead
@@ -54,13 +56,11 @@ class TreesSolver(Solver):
         self.promises = self.guarantee.promises(job)
         if self.guarantee.keeps_outputs:  # a leaf of 0 leaves nothing to round
             self.promises = (KeepOutputs(0.0),)
-        new, table = job.new, self.head.table(job.new.given.matrix[job.new.rows])
-        groups = new.groups(self.head, job.backend, points=self._points)
-        targets = job.link.targets(new.y, self.head.n_outputs)
+        rows, table = job.training, self.head.table(matrix := job.training.matrix())
         # No tree can move a row that a rule in force covers.
-        free = self.head.covering(new.given)[new.rows] < 0
-        weights = new.weights * np.where(free, 1, 1e-9)
-        learned = NewTable(table, new.scores, targets, weights, groups)
+        free = matrix[:, table.shape[1]] < 0
+        weights = rows.weights * np.where(free, 1, 1e-9)
+        learned = NewTable(table, rows.scores, rows.targets, weights)
         copies = group_rows(np.vstack([table, self.head.protected.matrix]))
         own, old = np.split(copies, [len(table)])
         self.has_room = not (self.guarantee.keeps_outputs and np.isin(own, old).all())
@@ -70,38 +70,43 @@ class TreesSolver(Solver):
         )
         reserved = [each.box for each in self.head.in_force.rounds]
         self.problem = TreeProblem(
-            job.link,
+            rows.loss,
             learned,
             self._protected(old),
             *kinds,
             reserved,
             self.head.max_cuts,
+            isinstance(job.link, Quantile),
         )
         self._rounds: list[Round] = []
         if reserved:
             self._check_rules()
 
     def learn(self) -> Patch:
-        job, silent = self.job, not self.job.settings.verbose
-        with tqdm(desc="LLBoost", unit=" rounds", disable=silent) as bar:
-            trials: list[tuple[float, ...]] = []
+        job, evidence, held_out = self.job, None, list[tuple[float, float]]()
+        n_rounds, squares = job.settings.max_trees, 0.0
+        with tqdm(
+            desc="LLBoost", unit=" rounds", disable=not job.settings.verbose
+        ) as bar:
 
             def record(scores: HostArray, loss: float) -> None:
-                trials.append((np.nan, np.nan, job.scorer.of_scores(scores), loss))
+                held_out.append((job.scorer.of_scores(scores), loss))
                 bar.update()
 
-            n_rounds, evidence = choose_rounds(
-                self.problem, job.settings.max_trees, job.settings.seed, record
-            )
-        squares = 0.0
-        trials[0] = (0.0, job.scorer.baseline, *trials[0][2:])
-        for index, scores in enumerate(self._boost(n_rounds), 1):
-            squares += _norm(AddedTrees((self._rounds[-1],))) ** 2
-            trials[index] = (
-                squares**0.5,
-                job.scorer.of_scores(scores),
-                *trials[index][2:],
-            )
+            if job.training.is_noisy:
+                groups = job.new.groups(self.head, job.backend, points=self._points)
+                n_rounds, evidence = choose_rounds(
+                    self.problem, groups, n_rounds, job.settings.seed, record
+                )
+            boosted, fitted = self._boost(n_rounds), [(0.0, job.scorer.baseline)]
+            if not job.training.is_noisy:
+                boosted = until_converged(self.problem, boosted)
+            for scores in boosted:
+                squares += _norm(AddedTrees((self._rounds[-1],))) ** 2
+                fitted.append((squares**0.5, job.scorer.of_scores(scores)))
+                bar.update()
+        fitted += [(np.nan, np.nan)] * (len(held_out) - len(fitted))
+        trials = [(*a, *b) for a, b in zip_longest(fitted, held_out, fillvalue=())]
         patch = Patch(trials=trials, n_iter=len(trials) - 1, evidence=evidence)
         return self._finished(patch, fixes=False)
 
@@ -177,7 +182,7 @@ class TreesSolver(Solver):
             everyone = np.ones(len(self.problem.new.weights), dtype=bool)
             boosting = Boosting(self.problem, everyone, self.job.settings.seed)
             for _ in range(n_rounds):
-                self._rounds.append(boosting.add_round())
+                self._rounds.append(boosting.as_round(boosting.add_trees()))
                 yield boosting.scores
 
     def _finished(self, patch: Patch, *, fixes: bool) -> Patch:
@@ -244,6 +249,7 @@ class TreesSolver(Solver):
             np.zeros(len(order)),
         )
         weights[np.diff(groups[order], prepend=-1) > 0] = totals / totals.mean()
+        weights *= self.job.training.drift_weight
         shape = self.head.n_outputs, len(order)
         return ProtectedTable(
             np.asfortranarray(rows.matrix[order]),

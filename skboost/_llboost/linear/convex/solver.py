@@ -69,11 +69,11 @@ class ConvexSolver(WeightsSolver):
     is_convex = reads_in_passes = True
 
     def __init__(self, job: Job, *, rescale: bool = True) -> None:
-        head, new, units = job.head, job.new, None
+        head, units = job.head, None
         assert isinstance(head, WeightsHead)
         # A given gamma is a norm in the head's own units.
         if rescale and job.gamma is None and head.keeps_outputs is None:
-            old, rows = head.protected, new.given.matrix[new.rows]
+            old, rows = head.protected, job.training.matrix()
             enough = job.has_evidence and rows.shape[0] >= MIN_ROWS
             if job.fix is not None and not enough:
                 some = every_nth(len(old.sample), MAX_ROWS)
@@ -206,16 +206,16 @@ class ConvexSolver(WeightsSolver):
 
     def _protected(self) -> PenalisedRows:
         job, rows, summary = self.job, self.head.protected, self.guarantee.summary
-        by_row = job.link.needs_rows and rows.has_rows
+        by_row = job.training.loss.needs_rows and rows.has_rows
         if summary is not None and not (self.promises or by_row):
             features = DesignMatrix(summary.rows, job.backend)
             return PenalisedRows(features, summary.weights)
-        matrix, weights = rows.gram_factor(job.link, job.backend)
+        matrix, weights = rows.gram_factor(job.training.loss, job.backend)
         penalised = PenalisedRows(DesignMatrix(matrix, job.backend), weights)
         if rows.is_sample:  # their constraints join as the checks find them broken
             return penalised
         # Then the promises do not depend on the old scores either.
-        if not by_row and self.head.response is None:
+        if not (job.link.needs_rows and rows.has_rows) and self.head.response is None:
             limits = (p for p in self.promises if isinstance(p, LinearConstraint))
             return replace(penalised, constraints=tuple(limits))
         scores = self.head.scores(rows)
@@ -226,7 +226,7 @@ class ConvexSolver(WeightsSolver):
     def _reduce(self, reduction: Reduction, protected: PenalisedRows) -> Coordinates:
         if self.head.protected.is_sample:  # rows that come later need coordinates too
             return reduction.whole_complement()
-        classifies = isinstance(self.job.link, DecisionLink)
+        classifies = isinstance(self.job.training.loss, DecisionLink)
         return reduction.cheapest(iterative=classifies and protected.scores is not None)
 
     def _prepare_folds(self) -> None:
@@ -234,7 +234,8 @@ class ConvexSolver(WeightsSolver):
         job, head, problem = self.job, self.head, self.problem
         units = self.guarantee.units
         groups = job.new.groups(head, job.backend, head.has_intercept, units)
-        new, protected = replace(problem.new, groups=groups), problem.protected
+        new = replace(problem.new, groups=job.training.extend(groups))
+        protected = problem.protected
         if (factor := _to_counts(job.new.given)) > 1:
             new = replace(new, weights=factor * new.weights)
             if protected is not None and head.protected.has_rows:
