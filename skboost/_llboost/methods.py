@@ -175,11 +175,10 @@ def check_new_categories(model: Any, protected: Any, new: Any) -> None:
     Also warn of any category that a Pipeline's encoder cannot tell from other unknown
     ones, for a patch cannot either.
     """
-    if not (is_table(new) or len(getattr(new, "shape", ())) == 2) or hasattr(
-        new, "nnz"
-    ):
-        return
     steps = unwrap(model).steps
+    is_array = len(getattr(new, "shape", ())) == 2 and not hasattr(new, "nnz")
+    if not (is_table(new) or (is_array and steps)):  # then nothing reads categories
+        return
     names = getattr(steps[0], "feature_names_in_", None) if steps else None
     names = None if names is None else tuple(names)
     table, encoded = arranged(new, names), {}
