@@ -84,7 +84,9 @@ def test_estimators_can_be_cloned_and_fitted_again(release):
         if name.startswith(("star", "random")):  # a later net, or other draws
             continue
         if is_classifier(model):
-            assert np.mean(predicted == outputs["predict"]) > 0.85, name
+            # Only a fit that is right more often may differ much.
+            better = np.mean(predicted == y) > np.mean(outputs["predict"] == y)
+            assert better or np.mean(predicted == outputs["predict"]) > 0.85, name
         else:
             alike = np.corrcoef(predicted.ravel(), outputs["predict"].ravel())[0, 1]
             assert alike > 0.9, name
@@ -129,9 +131,9 @@ def test_signatures_only_grow_by_optional_parameters(release):
     for name, released in release["signatures"].items():
         now = inspect.signature(pkgutil.resolve_name(name)).parameters
         for position, (parameter, kind, default) in enumerate(released):
-            assert (now[parameter].kind, now[parameter].default) == (kind, default), (
-                name
-            )
+            assert now[parameter].kind == kind, name
+            if default is not inspect.Parameter.empty:  # or it may have gained one
+                assert now[parameter].default == default, name
             if kind is inspect.Parameter.POSITIONAL_OR_KEYWORD:
                 assert list(now)[position] == parameter, name
         added = set(now) - {parameter for parameter, _, _ in released}
