@@ -118,9 +118,9 @@ class TreeProblem:
     """Tables with the same columns, of which some are ``categorical``.
 
     ``encoded`` has, for each category that is read as numbers, the columns it fills.
-    The boxes of rules in force are ``reserved``. ``max_cuts`` is the writer's.
-    If it ``shares_trees``, all outputs
-    have the same cuts, for quantiles with trees of their own would cross.
+    The boxes of rules in force are ``reserved``. A box aims for the writer's
+    ``max_cuts``, and a learned tree has half as many levels. If it ``shares_trees``,
+    all outputs have the same cuts, for quantiles with trees of their own would cross.
     """
 
     link: Link
@@ -142,8 +142,9 @@ class Boosting:
     def __init__(self, problem: TreeProblem, learned: HostArray, seed: int) -> None:
         self.link, self.new = problem.link, problem.new
         self.scores, self._rng = self.new.scores.copy(), np.random.RandomState(seed)
-        new, old, kinds = self.new.table, problem.protected, problem.categorical
-        self._gate = find_gate(new[learned], old.table[old.sample()], kinds, self._rng)
+        new, old = self.new.table, problem.protected
+        kinds = problem.categorical, problem.max_cuts / 2
+        self._gate = find_gate(new[learned], old.table[old.sample()], *kinds, self._rng)
         self._inside, new_out = rows_in(self._gate, new)
         near, old_out = rows_in(self._gate, old.table)
         self._left_out = np.add(new_out, old_out).tolist()
@@ -160,7 +161,7 @@ class Boosting:
             np.asfortranarray(np.vstack([self._table, old.table])),
         )
         sample = old.table[self._sample]
-        self._grower = TreeGrower(self._table[self._learned], sample, kinds)
+        self._grower = TreeGrower(self._table[self._learned], sample, *kinds)
         self._features = self._grower.features(
             np.vstack([self._table[self._learned], sample])
         )

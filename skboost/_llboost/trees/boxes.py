@@ -122,9 +122,7 @@ class Boxes:
         # A window that a little noise in the value would leave comes last.
         noise = MIN_RELATIVE_WIDTH * np.abs(row) * ~self._discrete
         worth = familiar * np.where(widths < noise, 0.1, 1.0)
-        if (
-            self._max_cuts < math.inf
-        ):  # shared columns keep boxes apart with no more cuts
+        if self._max_cuts < math.inf:  # in shared columns, boxes part at no further cut
             worth[list(self._spans)] *= 2
         wanted, enough = _choose_columns(outside, worth)
         columns = self._affordable(row, {}, wanted)

@@ -39,11 +39,19 @@ class TreeGrower:
 
     It grows on *features*: each numeric column, once for each way that its missing
     values can go, and a flag for each set of categories.
+
+    A finite ``max_depth`` is for CatBoost, whose file doubles with each level. Sending
+    missing values right costs it a level too, so that needs some rows that have them.
     """
 
     def __init__(
-        self, new: HostArray, protected: HostArray, categorical: HostArray
+        self,
+        new: HostArray,
+        protected: HostArray,
+        categorical: HostArray,
+        max_depth: float,
     ) -> None:
+        self._max_depth = max_depth
         both = np.vstack([new, protected])
         self._missing = np.isnan(both).any(axis=0)
         numeric = np.flatnonzero(~categorical).tolist()
@@ -99,18 +107,20 @@ class TreeGrower:
         rows = np.ones((n_nodes, len(targets)), dtype=bool)
         sums = np.empty((n_nodes, 2, len(goes_left)), dtype=np.float32)
         gains, best = np.zeros(n_nodes), np.zeros(n_nodes, dtype=int)
-        children = np.zeros((n_nodes, 2), dtype=int)
+        children, depths = np.zeros((n_nodes, 2), dtype=int), np.ones(n_nodes)
         sums[0], start, stop = terms @ sides, 0, 1
         while stop < n_nodes:
             best[start:stop], gains[start:stop] = _best_cuts(
                 sums[start:stop], least_weight
             )
+            gains[depths > self._max_depth] = 0
             most = min((stop + 3) // 4, (n_nodes - stop) // 2)
             split = np.argsort(-gains, kind="stable")[:most]
             if not len(split := split[gains[split] > least_gain]):
                 break
             start, middle, stop = stop, stop + len(split), stop + 2 * len(split)
             rows[start:middle] = left = rows[split] & goes_left[best[split]]
+            depths[start:middle] = depths[middle:stop] = depths[split] + 1
             rows[middle:stop] = rows[split] ^ left
             product = (left[:, None] * terms).reshape(-1, len(targets)) @ sides
             sums[start:middle] = product.reshape(len(split), 2, -1)
@@ -163,7 +173,8 @@ class TreeGrower:
         if (feature := self._sources[index]) >= len(self._numeric):
             return self._flags[feature - len(self._numeric)]
         cut = self._numeric[feature]
-        way = cut.missing_right if self._missing[cut.column] else right_is_heavier
+        way = right_is_heavier and self._max_depth == np.inf
+        way = cut.missing_right if self._missing[cut.column] else way
         return Cut(cut.column, float32_boundary(float(self._thresholds[index])), way)
 
 
@@ -201,10 +212,14 @@ def find_gate(
     new: HostArray,
     protected: HostArray,
     categorical: HostArray,
+    max_depth: float,
     rng: np.random.RandomState,
 ) -> Box:
     """Return a box with nearly all new rows and few protected ones, or all of space."""
-    grower, table = TreeGrower(new, protected, categorical), np.vstack([new, protected])
+    grower, table = (
+        TreeGrower(new, protected, categorical, max_depth),
+        np.vstack([new, protected]),
+    )
     is_new = np.arange(len(table)) < len(new)
     weights = np.where(is_new, 1 / len(new), 1 / len(protected))
     tree = grower.grow(

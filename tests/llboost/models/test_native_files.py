@@ -174,6 +174,26 @@ def test_a_pickle_with_a_pipeline_and_a_threshold_needs_no_skboost(library, n_cl
     np.testing.assert_allclose(served.predict(X[:9]), y[:9])
 
 
+@pytest.mark.parametrize("library", ["catboost", "bins"])
+@pytest.mark.parametrize("n_classes", [0, 2, 3])
+def test_a_teacher_is_learned_around_the_rules_in_force(library, n_classes):
+    old, (X, y) = rows(0, 120, n_classes), rows(1, 600, n_classes, 1.1)
+    model = unfitted(library, n_classes).fit(*old)
+    teacher = unfitted(library, n_classes).fit(
+        *map(np.concatenate, zip(old, (X, y), strict=True))
+    )
+    first = patch(model, old[0]).fit(X[:6], y[:6], must_fix=True)
+    taught = patch(model, old[0], rules=first.rules_, teacher=FrozenEstimator(teacher))
+    served = taught.set_params(max_trees=10).fit(X[6:300]).estimator_
+    assert type(served) is type(model)
+    assert served.score(X[300:], y[300:]) > model.score(X[300:], y[300:]) + 0.3
+    assert np.array_equal(served.predict(old[0]), model.predict(old[0]))
+    inside = X[first.rules_.covers(X).any(axis=1)]
+    np.testing.assert_allclose(
+        *(reloaded(m)(inside) for m in (served, first.estimator_))
+    )
+
+
 @pytest.mark.parametrize("library", LIBRARIES)
 @settings(max_examples=10, derandomize=True, deadline=None, database=None)
 @given(
