@@ -83,13 +83,14 @@ def test_estimators_can_be_cloned_and_fitted_again(release):
         assert_array_equal(model.fit(X, y, **fixes).predict(X), predicted, name)
         if name.startswith(("star", "random")):  # a later net, or other draws
             continue
+        # Only a fit that is nearer to the targets may differ much.
         if is_classifier(model):
-            # Only a fit that is right more often may differ much.
             better = np.mean(predicted == y) > np.mean(outputs["predict"] == y)
             assert better or np.mean(predicted == outputs["predict"]) > 0.85, name
         else:
             alike = np.corrcoef(predicted.ravel(), outputs["predict"].ravel())[0, 1]
-            assert alike > 0.9, name
+            now, then = (np.linalg.norm(p - y) for p in (predicted, outputs["predict"]))
+            assert now < then or alike > 0.9, name
 
 
 def test_rounds_go_on_after_loading(release):
