@@ -1,9 +1,8 @@
 """Fixes of LightGBM by rules, beside a weighted refit.
 
-Usage: python -m benchmarks.llboost.fixes [same] [shifted] [many]
+Usage: python -m benchmarks.llboost.fixes [same] [shifted] [many] [weeks]
 """
 
-import time
 import warnings
 from collections import defaultdict
 
@@ -16,12 +15,13 @@ from sklearn.datasets import make_friedman1
 from sklearn.frozen import FrozenEstimator
 
 from benchmarks._common.report import (
+    cpu_timed,
     mean_and_spread,
     print_header,
     print_row,
     run_cases,
 )
-from skboost import LLBoostClassifier
+from skboost import LLBoostClassifier, Rules
 
 SEEDS, N_FIXES, N_OLD, N_TEST = range(10, 15), 20, 2500, 5000
 MODEL = LGBMClassifier(n_jobs=1, verbose=-1)
@@ -182,14 +182,45 @@ def many():
         wrong = 100_000 + np.flatnonzero(model.predict(X[100_000:]) != y[100_000:])
         patch = LLBoostClassifier(FrozenEstimator(model), protect=X[:100_000])
         for n in 100, 1000:
-            start = time.process_time()
-            patch.fit(X[wrong[:n]], y[wrong[:n]], must_fix=True)
-            seconds[f"{n:,} fixes"].append(time.process_time() - start)
+            taken = cpu_timed(patch.fit, X[wrong[:n]], y[wrong[:n]], must_fix=True)[1]
+            seconds[f"{n:,} fixes"].append(taken)
     seconds["ratio"] = np.divide(*reversed(seconds.values()))
     print_header(*seconds)
     print_row(*(mean_and_spread(each, ".1f") for each in seconds.values()))
 
 
+def weeks():
+    """Twenty weeks of ten fixes among 10,000 protected rows, from JSON to JSON."""
+    _, X, y = load("ggplot2", "diamonds", "cut", None)
+
+    def week(model, old, text, wrong):
+        rules = Rules.from_json(text)
+        patch = LLBoostClassifier(FrozenEstimator(model), protect=old, rules=rules)
+        patch.fit(X.iloc[wrong], labels[wrong], must_fix=True)
+        return patch.estimator_, patch.rules_.to_json()
+
+    ratios, labels = [], y == "Ideal"
+    for seed in range(3):
+        rows = np.random.default_rng(seed).permutation(np.flatnonzero(~X.duplicated()))
+        old, reported, test = X.iloc[rows[:10_000]], rows[10_000:20_000], rows[20_000:]
+        model = clone(MODEL).fit(old, labels[rows[:10_000]])
+        wrong = reported[model.predict(X.iloc[reported]) != labels[reported]]
+        text, seconds = Rules().to_json(), []
+        for ten in np.split(wrong[:200], 20):
+            (served, text), taken = cpu_timed(week, model, old, text, ten)
+            seconds.append(taken)
+        ratios.append([seconds[0], seconds[-1] / seconds[0]])
+        for some in X.iloc[test[:1]], X.iloc[test]:
+            after, before = (
+                min(cpu_timed(each.predict, some)[1] for _ in range(5))
+                for each in (served, model)
+            )
+            ratios[-1].append(after / before)
+    names = "predicting one row / before", "many / before"
+    print_header("first week, CPU seconds", "last week / first", *names)
+    print_row(*(mean_and_spread(each, ".2f") for each in np.transpose(ratios)))
+
+
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
-    run_cases(same, shifted, many)
+    run_cases(same, shifted, many, weeks)

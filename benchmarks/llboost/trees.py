@@ -4,7 +4,6 @@ Usage: python -m benchmarks.llboost.trees [CASE ...], with the cases of its last
 """
 
 import resource
-import time
 import warnings
 from collections import defaultdict
 from functools import partial
@@ -16,7 +15,9 @@ from sklearn.base import clone, is_classifier
 from sklearn.datasets import load_digits, make_friedman1
 from sklearn.frozen import FrozenEstimator
 
+from benchmarks._common.release import in_release
 from benchmarks._common.report import (
+    cpu_timed,
     mean_and_spread,
     print_header,
     print_row,
@@ -166,9 +167,30 @@ def digits():
 
 
 def cpu_seconds(function, *arguments):
-    start = time.process_time()
-    function(*arguments)
-    return time.process_time() - start
+    return cpu_timed(function, *arguments)[1]
+
+
+def seconds_and_errors():
+    """Return those of added trees alone, by table and seed."""
+    found = []
+    for kind, tables in (
+        (LGBMRegressor, REGRESSION | FRESH_REGRESSION),
+        (LGBMClassifier, CLASSIFICATION | FRESH_CLASSIFICATION),
+    ):
+        for _, *parts in segments(tables):
+            for seed in range(N_SEEDS):
+                old, new, test, *_ = draw(*parts, seed)
+                model = patch(kind(**TREES).fit(*old), old[0])
+                found.append([cpu_seconds(model.fit, *new), error(model, *test)])
+    return np.reshape(found, (-1, N_SEEDS, 2))
+
+
+def release():
+    """All the segments, as a share of what version 0.1.0 has: geometric means."""
+    before = in_release("benchmarks.llboost.trees", "seconds_and_errors")
+    ratios = gmean(seconds_and_errors() / before).T
+    print_header("CPU time", "error")
+    print_row(*(mean_and_spread(each, ".3f") for each in ratios))
 
 
 def time_patches(n_rows, cases):
@@ -229,4 +251,4 @@ def million_labels():
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
-    run_cases(tuned, fresh, digits, size, kernel_size, million, million_labels)
+    run_cases(tuned, fresh, digits, release, size, kernel_size, million, million_labels)

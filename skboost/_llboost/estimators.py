@@ -108,7 +108,7 @@ class LLBoostRegressor(HostScoreMixin, RegressorMixin, BaseLLBoost):
         Where to compute. "auto" uses CuPy if the input is on a GPU or the job is
         large, and a GPU is there. "cuda" without one is an error.
     random_state : int, RandomState instance or None, default=None
-        Seeds the split of X and the random solver, but not ``estimator``.
+        Seeds the split of X, added trees and the random solver, but not ``estimator``.
     verbose : int, default=0
         Above 0, show a progress bar.
 
@@ -320,7 +320,7 @@ class LLBoostClassifier(HostScoreMixin, ClassifierMixin, BaseLLBoost):
         Where to compute. "auto" uses CuPy if the input is on a GPU or the job is
         large, and a GPU is there. "cuda" without one is an error.
     random_state : int, RandomState instance or None, default=None
-        Seeds the split of X and the random solver, but not ``estimator``.
+        Seeds the split of X, added trees and the random solver, but not ``estimator``.
     verbose : int, default=0
         Above 0, show a progress bar.
 

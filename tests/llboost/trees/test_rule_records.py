@@ -236,6 +236,26 @@ def test_json_gives_back_every_type_of_category():
     assert loaded[-1].name == datetime.datetime(2020, 1, 1)
 
 
+def test_version_1_of_the_json_keeps_its_meaning():
+    text = """{"version": 1, "rules": [
+        {"name": "T-1", "position": 3, "change": [["a", 0.5], ["b", -1]],
+         "conditions": [
+            {"column": "age", "operator": "<=", "value": 20.5, "or_missing": true},
+            {"column": 2, "operator": "in", "value": [
+                "x", {"type": "date", "arguments": ["2020-02-29"]}]}]},
+        {"change": 2,
+         "conditions": [{"column": "debt", "operator": "is", "value": null}]}
+    ]}"""
+    conditions = [
+        Condition("age", "<=", 20.5, or_missing=True),
+        Condition(2, "in", ["x", datetime.date(2020, 2, 29)]),
+    ]
+    assert Rules.from_json(text.encode("utf-8-sig")) == [
+        Rule(conditions, {"a": 0.5, "b": -1.0}, name="T-1", position=3),
+        Rule([Condition("debt", "is", None)], 2.0),
+    ]
+
+
 def edited(old, new):
     text = Rules([Rule([Condition("age", "<", 21)], -2.0, name="T-17")]).to_json()
     assert old in text
