@@ -192,12 +192,15 @@ def gram_with_ones(
         gram[:-1, :-1] = backend.asarray((scaled.T @ scaled).toarray())
         sums = backend.asarray(roots @ scaled)
     else:
-        scaled = weighted = backend.asarray(rows, dtype)
         if bool(xp.any(weights != 1)):
-            roots = backend.asarray(xp.sqrt(weights), dtype)[:, None]
-            weighted = (scaled := scaled * roots) * roots
+            # The product converts the rows too, so that they are copied only once.
+            roots = backend.asarray(xp.sqrt(weights), dtype)
+            scaled = backend.asarray(rows, backend.float_type(rows)) * roots[:, None]
+            sums = backend.asarray(roots @ scaled)
+        else:
+            scaled = backend.asarray(rows, dtype)
+            sums = xp.sum(scaled, axis=0, dtype=xp.float64)
         gram[:-1, :-1] += scaled.T @ scaled
-        sums = xp.sum(weighted, axis=0, dtype=xp.float64)
     gram[-1, :-1], gram[:-1, -1], gram[-1, -1] = sums, sums, xp.sum(weights)
     return gram
 
