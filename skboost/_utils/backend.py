@@ -6,6 +6,7 @@ when a GPU is wanted. ``seeded`` is for training with torch, whose generators ar
 global and one to a device.
 """
 
+import math
 import random
 import re
 import threading
@@ -137,14 +138,32 @@ class Backend:
 
     def normal(self, *shape: int) -> Array:
         """Draw standard normal float32 numbers."""
-        draws = self.rng.standard_normal(shape, dtype=np.float32)
-        return self.asarray(draws, "float32")
+        if not isinstance(self.rng, np.random.Generator):
+            return self.rng.standard_normal(shape, dtype=np.float32)
+        draws = _box_muller(self.rng, math.prod(shape))
+        return self.asarray(draws.reshape(shape), "float32")
 
     def chi_square(self, degrees: int, size: int) -> Array:
         """Draw the squared lengths of ``size`` normal vectors, in float32."""
         if degrees <= 0:
             return self.zeros(size, dtype="float32")
         return self.asarray(self.rng.chisquare(degrees, size), "float32")
+
+
+def _box_muller(rng: np.random.Generator, count: int) -> HostArray:
+    """Return standard normal float32 numbers, by Box and Muller's transform.
+
+    It vectorises, as NumPy's ziggurat does not. Draws are the random solver's largest
+    cost on small problems, which took up to half as long again with NumPy's own.
+    """
+    bits = rng.bit_generator.random_raw((count + 1) // 2).view(np.int32)
+    radius, angle = draws = bits.astype(np.float32).reshape(2, -1)
+    radius[:] = np.sqrt(-2 * np.log((np.abs(radius) + 0.5) * 2.0**-31))
+    angle *= math.pi * 2.0**-31
+    cosine = np.cos(angle)
+    np.multiply(radius, np.sin(angle, out=angle), out=angle)
+    radius *= cosine
+    return draws.ravel()[:count]
 
 
 def cpu_backend(seed: int) -> Backend:

@@ -81,7 +81,7 @@ def test_estimators_can_be_cloned_and_fitted_again(release):
             continue
         predicted = twin.fit(X, y, **fixes).predict(X)
         assert_array_equal(model.fit(X, y, **fixes).predict(X), predicted, name)
-        if name.startswith(("star", "random")):  # a later net, or other draws
+        if name.startswith("star"):  # a later net
             continue
         # Only a fit that is nearer to the targets may differ much.
         if is_classifier(model):
