@@ -62,10 +62,7 @@ OLD_PATHS: dict[str, str | dict[str, str]] = {
     "_plotting.change_rate": "_plotting.llboost",
     "_plotting.changes": "_plotting.llboost",
     "_star.bins": {"Bins": "_star.trees:TreeBins"},
-    "_star.coding": {
-        "Coding": "_star.members:Coding",
-        "Scaling": "_star.members:Scaling",
-    },
+    "_star.coding": "_star.members",
     "_star.columns": {"Columns": "_star.columns:ColumnKinds"},
     "_star.default_net": {"FoldNets": "_star.torch_modules:FoldNets"},
     "_star.features": {"Features": "_star.features:NetFeatures"},
@@ -76,10 +73,7 @@ OLD_PATHS: dict[str, str | dict[str, str]] = {
         "MemberClassifier": "_star.own_net:MemberClassifier",
         "MemberRegressor": "_star.own_net:MemberRegressor",
     },
-    "_star.numpy_net": {
-        "NetClassifier": "_star.members:NetClassifier",
-        "NetRegressor": "_star.members:NetRegressor",
-    },
+    "_star.numpy_net": "_star.members",
 }
 
 
@@ -233,10 +227,8 @@ def _star_module_1(member: Any, state: State) -> None:
     """Move the scalings of X and y into the outer layers of format 1's default net."""
     scaling = vars(state["coding"]).get("format_1_scaling")
     if scaling is not None:
-        module, targets = (
-            copy.deepcopy(state["module"]).double(),
-            state["coding"].scaling,
-        )
+        module = copy.deepcopy(state["module"]).double()
+        targets = state["coding"].scaling
         first, last = (
             [parameter.detach().numpy() for parameter in layer.parameters()]
             for layer in (module[1], module[-1])

@@ -219,6 +219,7 @@ def _are_torch_modules(before: Any, after: Any, X: Any) -> bool:
 
 
 def _check_targets(y: Any, predicted: NDArray[Any], classifies: bool) -> NDArray[Any]:
+    """Return y in the shape of the predictions, (n_rows, n_outputs), or raise."""
     dtype = None if classifies else float
     truth = _columns(check_array(y, ensure_2d=False, dtype=dtype, input_name="y"))
     if truth.shape != predicted.shape:
@@ -247,6 +248,7 @@ def _labels(rows: NDArray[Any]) -> list[Any]:
 
 
 def _name_of(y: Any) -> str | None:
+    """Return the name of a series, or the names of a table's columns."""
     if nw.dependencies.is_into_dataframe(y):
         return ", ".join(map(str, nw.from_native(y).columns))
     return None if (name := getattr(y, "name", None)) is None else str(name)
@@ -326,6 +328,7 @@ def _rows_by_segment(
 
 
 def _are_columns(names: list[Any], X: Any) -> bool:
+    """Tell whether a list names columns of X. One as long as X holds segments."""
     if not nw.dependencies.is_into_dataframe(X) or len(names) == len(X) > 1:
         return False
     return all(name in nw.from_native(X).columns for name in names)

@@ -1,4 +1,4 @@
-"""The result of comparing two models, and its table."""
+"""What ``compare_models`` returns, and how that prints as text and as HTML."""
 
 import html
 from dataclasses import dataclass
@@ -153,6 +153,7 @@ class ChangeReport(MigratesOnLoad):
         return f'<table class="tex2jax_ignore mathjax_ignore">{"".join(rows)}</table>'
 
     def _lines(self) -> list[tuple[str, str]]:
+        """Return the table's rows, each as a name and a value."""
         return [
             *self._change_lines(),
             *self._score_lines(),
@@ -206,11 +207,13 @@ class ChangeReport(MigratesOnLoad):
         ]
 
     def _gain(self) -> float:
+        """Return what segments are sorted by, with the worst lowest."""
         if self.score_before is None or self.score_after is None:
             return -self.change_rate
         return self.score_after - self.score_before
 
     def _summary(self) -> str:
+        """Return a segment's report in one line."""
         changed = f"{len(self.changed):,} of {len(self.drifts):,} changed"
         if self.score_interval is None:
             return f"{changed} ({self.change_rate:.1%})"

@@ -147,6 +147,7 @@ class _Remembered(BaseEstimator):
 
 
 def _by_position(method: Callable[[Any], Any], name: str, X: Any) -> Any:
+    """Return a model's method as a function of positions in X, which it runs once."""
     everything = cache(lambda: method(X))
 
     def respond(rows: NDArray[np.intp]) -> Any:

@@ -481,6 +481,7 @@ class ChangeDisplay(Display):
         return self
 
     def _plot_sizes(self, ax: Any, kwargs: dict[str, Any]) -> None:
+        """Draw a histogram of a regressor's changes."""
         report, style = self.report, {"bins": 30}
         if report.fixed is None or report.broken is None:
             self.bars_ = ax.hist(report.drifts[report.changed], **style | kwargs)[2]

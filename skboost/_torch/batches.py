@@ -89,6 +89,7 @@ class Unpacker:
         return _for_decoder(unpack(items)) if self.decodes else unpack(items)
 
     def _from_tuple(self, items: list[Any]) -> Batch:
+        """Unpack inputs, which a label may follow."""
         if self.n_inputs is None:
             self.n_inputs = max(len(items) - 1, min(len(items), self.n_required))
         if len(items) - self.n_inputs not in (0, 1):

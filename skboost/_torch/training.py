@@ -233,6 +233,7 @@ class AdamTrainer:
             self._step(share * (1 - step / n_steps))
 
     def _step(self, share: float) -> None:
+        """Take one step of Adam, at this share of the usual rate."""
         with torch.enable_grad():
             self.backward()
         groups = self._adam.param_groups

@@ -223,6 +223,7 @@ def reduce_chunks(
 
 
 def _read(read: Callable[..., Any], chunk: Any, index: int, device: str) -> Any:
+    """Read one chunk, on a worker."""
     if chunk.shape[0] == 0:  # as a filter may leave
         return None
     with backend_near(chunk, device) as backend:

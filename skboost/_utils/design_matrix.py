@@ -3,7 +3,7 @@
 ``ScaledRows`` is the float64 matrix that gets factorised: the rows with an intercept's
 column, their weights, and rescaled columns (``Units``). ``DesignMatrix`` is what an
 iterative solver multiplies: the rows in their own precision, times a basis. All
-weighted Gram matrices come from ``gram_with_ones``.
+weighted Gram matrices come from ``gram_with_ones``. ``linear`` is the main user.
 """
 
 from collections.abc import Callable, Iterator
@@ -322,6 +322,7 @@ class DesignMatrix:
         return replace(self, matrix=matrix).formed()
 
     def _blocks(self, n_outputs: int) -> Iterator[tuple[slice, Any]]:
+        """Yield each block's place and rows, with room for so many scores a row."""
         if self.is_sparse:  # cutting would copy, and the entries are held anyway
             for rows in block_slices(self.n_rows, n_outputs):
                 whole = rows.stop - rows.start == self.n_rows
@@ -337,6 +338,7 @@ class DesignMatrix:
         return self.backend.asarray(weights, self.dtype)
 
     def _times(self, weights: Array, block: Any, dtype: Any) -> Array:
+        """Multiply weights, (n_outputs, n_columns), by a block: (n_outputs, n_rows)."""
         backend, width = self.backend, block.shape[1]
         if self.is_sparse:
             product = block @ backend.to_host(weights[:, :width]).T
@@ -351,6 +353,7 @@ class DesignMatrix:
         return backend.xp.astype(change, dtype, copy=False)
 
     def _gradient(self, slopes: Array, block: Any) -> Array:
+        """Map a gradient in a block's scores to one in the weights of its columns."""
         backend, xp = self.backend, self.backend.xp
         cast = backend.asarray(slopes, self.dtype)
         if self.is_sparse:

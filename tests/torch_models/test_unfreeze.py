@@ -390,6 +390,7 @@ def test_a_missing_torch_is_named(monkeypatch):
         ({"booster": LLBoostClassifier(trees=True)}, "nor do added trees"),
         ({"booster": LLBoostClassifier(rules=[])}, "no rules"),
         ({"booster": LLBoostClassifier(ignore_columns=[0])}, "no ignore_columns"),
+        ({"booster": LLBoostClassifier(teacher=LLBoostClassifier())}, "no teacher"),
         ({"booster": HALVES, "unfreeze": None}, "validation_fraction.*Give unfreeze"),
         ({"booster": HALVES, "must_fix": True}, "validation_fraction.*no others"),
         ({"booster": LLBoostClassifier(rank=2)}, "last layer alone"),

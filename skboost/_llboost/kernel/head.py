@@ -139,6 +139,7 @@ class KernelHead(ScoredHead, WeightsHead):
     def _find_features(
         self, points: Points, length_scale: float, settings: Settings
     ) -> None:
+        """Build the basis, and set the attributes that depend on it."""
         self._points, self._kernel = points, settings.kernel
         self.length_scale, scores = length_scale, self.old_scores(points.new.X).T
         if not np.isfinite(scores).all():
@@ -222,6 +223,7 @@ class KernelHead(ScoredHead, WeightsHead):
         }
 
     def _correction(self, step: HostArray | None) -> Correction | None:
+        """Turn a step, of shape (n_outputs, n_functions), into a sum of kernels."""
         if step is None:
             return None
         return Correction(

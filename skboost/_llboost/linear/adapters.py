@@ -121,6 +121,7 @@ class _SameFeatures(LinearAdapter):
         return self.with_head(head)
 
     def _named(self, head: Any) -> Any:
+        """Give a head the names of the estimator's columns."""
         if (names := getattr(self.estimator, "feature_names_in_", None)) is not None:
             head.feature_names_in_ = names
         return head
@@ -313,6 +314,7 @@ class SkorchAdapter(LinearAdapter):
             return ask(self.estimator, method, X)
 
     def _run(self, X: Any, *, first_only: bool) -> Any:
+        """Return the net's outputs for the first batch, or a list of them all."""
         import torch
 
         with torch.random.fork_rng([]):  # a DataLoader draws from the global generator

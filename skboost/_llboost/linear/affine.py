@@ -126,6 +126,7 @@ class AffineHead:
 
     @cached_property
     def _coef_is_flat(self) -> bool:
+        """Whether ``coef_`` has the shape (n_features,), and not (1, n_features)."""
         if len(self.coef) > 1:
             return False
         if hasattr(self.estimator, "coef_"):
@@ -134,6 +135,7 @@ class AffineHead:
 
     @cached_property
     def _link(self) -> Any:
+        """The function from scores to probabilities, or None if there are none."""
         if not hasattr(self.estimator, "predict_proba"):
             return None
         if self.gives_logits:
@@ -172,6 +174,7 @@ class AffineHead:
         return has_weights(trial, np.atleast_2d(coef), np.ravel(intercept), self._rows)
 
     def _rewritten(self, coef: HostArray, intercept: Any) -> Any:
+        """Return a shallow copy of the head, with these weights as its attributes."""
         head = copy.copy(self.estimator)
         head.coef_ = coef
         if self.has_intercept:

@@ -186,6 +186,7 @@ class FeatureSubspace:
 
     @classmethod
     def _from_named(cls, named: Iterable[tuple[str, Any]], device: str) -> Self:
+        """Summarise batches, each of which comes with its name in error messages."""
         named = iter(named)
         if (first := next(named, None)) is None:
             raise ValueError(_NO_ROWS)

@@ -147,6 +147,10 @@ class LinearHead(WeightsHead):
         return affine.estimator if step is None else affine.perturbed(step)
 
     def _features(self, X: Any, *, whole: bool) -> tuple[Any, Any]:
+        """Return the last layer's inputs as a scorer takes them, and as a matrix.
+
+        Rows in a file or on a device are read only if they are wanted ``whole``.
+        """
         X = self._adapter.hidden(X)
         check_names(self._adapter.head, X, "X" if whole else "The protected rows")
         if blocks.is_mapped(X) and not whole:

@@ -3,7 +3,7 @@
 ``StoredRows`` gives a solver a sample, and reads all the rows in passes: one for their
 Gram matrix, and one for each check. Before a check, ``screen`` scores again only the
 rows whose lead is narrow, at half the cost. It may miss a row, which the check then
-finds. ``SummarisedRows`` bounds the drift that it cannot measure.
+finds. ``SummarisedRows`` bounds the drift that it cannot measure. ``head`` makes both.
 """
 
 import math

@@ -206,6 +206,7 @@ class WeightsSolver(Solver):
         return reduction.span()
 
     def _pose(self, guarantee: HeldDirections) -> None:
+        """Set the promises, the coordinates and the problem for this guarantee."""
         job, head, rows = self.job, self.head, self.job.training
         self.guarantee = guarantee
         self.promises = guarantee.promises(job, margin=self.is_convex)

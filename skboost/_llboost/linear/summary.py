@@ -155,6 +155,7 @@ class _Moments:
         return True
 
     def _update_triangle(self, block: HostArray) -> None:
+        """Update the QR factor with rows of shape (n_rows, n_features + 1)."""
         if self.triangle is None:
             self.triangle = np.zeros(self.gram.shape, order="F")
         panel = min(64, len(self.triangle))
@@ -211,6 +212,7 @@ def _as_weighted_rows(factor: HostArray) -> tuple[HostArray, HostArray]:
 
 
 def _longest(rows: Any, backend: Backend) -> float:
+    """Return the Euclidean length of the longest row."""
     if sparse.issparse(rows):
         return math.sqrt(rows.astype(np.float64).power(2).sum(axis=1).max())
     xp = backend.xp if backend.owns(rows) else np
@@ -285,6 +287,7 @@ def summarise(X: Any, weights: HostArray | None, backend: Backend) -> Summary:
 
 
 def _as_matrix(X: Any, name: str, backend: Backend) -> Any:
+    """Return rows as floats. Those on the backend's device stay there."""
     if backend.owns(X) and X.ndim == 2 and X.size:
         xp = backend.xp
         if xp.isdtype(X.dtype, ("bool", "integral", "real floating")):

@@ -181,5 +181,6 @@ class Descent:
     def _penalised(
         self, point: Array, loss: tuple[float, Array], penalty: float
     ) -> tuple[float, Array]:
+        """Add the ridge to a loss's value and gradient."""
         squares = float(self.hessian.backend.xp.sum(point**2))
         return loss[0] + penalty / 2 * squares, loss[1] + penalty * point

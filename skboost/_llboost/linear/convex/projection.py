@@ -209,6 +209,10 @@ class Projection:
         return nearest
 
     def _solve(self, point: Array, hessian: InverseHessian) -> Array:
+        """Project onto the active inequalities alone, or raise ``Infeasible``.
+
+        In a conflict their headroom is given up first.
+        """
         backend, active, normals = self.backend, self._active, self._normals
         assert active is not None
         kernel = normals.kernel(hessian.diagonal)
@@ -318,6 +322,7 @@ class Projection:
         return worst
 
     def _rows_by_set(self, share: float) -> list[HostArray]:
+        """List each set's rows whose multiplier is above this share of the largest."""
         if (active := self._active) is None:
             return [np.zeros(0, dtype=int) for _ in self.sets]
         active = active.take(np.argsort(-active.multipliers))

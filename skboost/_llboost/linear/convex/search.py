@@ -280,6 +280,7 @@ class ConvexSearch:
         return self._minimiser.second_order()
 
     def _in_ball(self, minimiser: Quadratic | SmoothLoss) -> Array:
+        """Return the best point whose norm is at most gamma."""
         problem, backend, gamma = self.problem, self.problem.backend, self._radius
         # A penalised minimiser is within penalty * gamma^2 of the best in the ball.
         losses = row_losses(problem, backend.asarray(problem.new.scores))
@@ -288,6 +289,7 @@ class ConvexSearch:
         return self._shortened(minimise_in_ball(minimiser, gamma, least, backend))
 
     def _shortened(self, point: Array) -> Array:
+        """Scale a point back to the radius, if it lies beyond."""
         if self._radius == math.inf:
             return point
         # The constraints allow the head itself, and so any share of a step.

@@ -178,6 +178,7 @@ class SmoothLoss(quadratic.Minimiser):
 
     @cached_property
     def _objective(self) -> LossFunction:
+        """The exact loss on all rows, in the eigenbasis and without the ridge."""
         new, protected = self.problem.new, self.problem.protected
         loss = self._loss(self._new, new.scores, new.targets, new.weights[None, :])
         if protected is None or protected.scores is None:
@@ -247,12 +248,14 @@ class SmoothLoss(quadratic.Minimiser):
         return lambda point: features.total(point, lambda r, x: (0, x * weights[r]))[1]
 
     def _curvature(self, scores: HostArray) -> HostArray:
+        """Map scores, (n_outputs, n_rows), to each row's mean second derivative."""
         blocks = block_slices(scores.shape[1], len(scores))
         link = self.problem.link
         return np.concatenate([link.curvature(scores[:, rows], np) for rows in blocks])
 
     @cached_property
     def _split(self) -> Folds | OneSplit:
+        """How rows are held out, which depends on the size of the problem."""
         new = self.problem.new
         many = new.scores.size > MANY_SCORES and new.groups.max() >= MANY_GROUPS
         return OneSplit(new) if many else Folds(new)
@@ -264,6 +267,7 @@ class SmoothLoss(quadratic.Minimiser):
 
 
 def _add(first: LossFunction, second: LossFunction | None) -> LossFunction:
+    """Return the sum of two losses, of which the second may be missing."""
     if second is None:
         return first
 

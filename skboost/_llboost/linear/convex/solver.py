@@ -1,7 +1,8 @@
 """The convex search, as a solver of the loop.
 
 Where the protected rows are too many, a working set holds those that a check found
-broken. Where the classes are very many, ``FewClassesSolver`` leaves most of them out.
+broken, as in constraint generation. Where the classes are very many,
+``FewClassesSolver`` leaves most of them out. ``methods`` chooses between the two.
 """
 
 import copy
@@ -175,6 +176,7 @@ class ConvexSolver(WeightsSolver):
                 self._pose(outputs)
 
     def _harm_of_fixes(self) -> float:
+        """Estimate the share of labels that the fixes change; inf in a conflict."""
         try:
             step = self._moved(Patch(), self._fixed()).step
         except ConflictError:
@@ -182,6 +184,7 @@ class ConvexSolver(WeightsSolver):
         return 0.0 if step is None else share_changed(self.job, step)
 
     def _moved(self, patch: Patch, point: Array) -> Patch:
+        """Return the patch with this point as its step, unless that is zero."""
         if not (point.size and (step := self.coordinates.lift(point)).any()):
             return patch
         return replace(patch, step=step)
@@ -256,6 +259,7 @@ class ConvexSolver(WeightsSolver):
         return norm, in_sample, scorer.of_scores(step.held_out) if whole else math.nan
 
     def _score(self, point: Array, lifted: Array) -> float:
+        """Score a point on the new rows. ``lifted`` is the same as a step."""
         scorer, new = self.job.scorer, self.problem.new
         if scorer.metric is None:
             return scorer.of_perturbation(lifted)
