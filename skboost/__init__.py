@@ -1,4 +1,4 @@
-"""LLBoost for trained linear heads, and Star ensembles of skorch nets."""
+"""LLBoost patches trained models, and Star fits ensembles of nets and trees."""
 
 from skboost._compare.compare import compare_models
 from skboost._compare.report import ChangeReport
@@ -11,7 +11,7 @@ from skboost._llboost.trees.rules import Condition, Rule, Rules
 from skboost._migrations import register_old_paths
 from skboost._star.estimators import StarEnsembleClassifier, StarEnsembleRegressor
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "ChangeReport",

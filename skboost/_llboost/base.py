@@ -152,7 +152,7 @@ class BaseLLBoost(MigratesOnLoad, MetaEstimatorMixin, BaseEstimator):
         groups: ArrayLike | None = None,
         must_fix: ArrayLike | bool | None = None,
     ) -> Self:
-        """Fit the head unless it is frozen, then boost it on the new rows.
+        """Fit the model unless it is frozen, then patch it with the new rows.
 
         Parameters
         ----------
@@ -165,7 +165,7 @@ class BaseLLBoost(MigratesOnLoad, MetaEstimatorMixin, BaseEstimator):
         sample_weight : array-like of shape (n_samples,), default=None
             Their weights. A row of weight 0 is absent, and so is not protected.
         X_val : {array-like, sparse matrix} of shape (n_val, n_features), default=None
-            New rows, which the head has not seen.
+            New rows, which the model has not seen.
         y_val : array-like of shape (n_val,) or (n_val, n_outputs), default=None
             Their targets.
         sample_weight_val : array-like of shape (n_val,), default=None
@@ -210,12 +210,12 @@ class BaseLLBoost(MigratesOnLoad, MetaEstimatorMixin, BaseEstimator):
         groups: ArrayLike | None = None,
         must_fix: ArrayLike | bool | None = None,
     ) -> Self:
-        """Add a round of new rows, and boost the original head on all of them again.
+        """Add a round of new rows, and patch the original model with all of them again.
 
         Earlier rows of ``must_fix`` stay fixed, their rules stay as they are, and a
         classifier's earlier rows that were right stay right.
 
-        This needs a frozen head, and ``protect``.
+        This needs a frozen model, and ``protect``.
 
         Parameters
         ----------
@@ -267,7 +267,7 @@ class BaseLLBoost(MigratesOnLoad, MetaEstimatorMixin, BaseEstimator):
         return self
 
     def predict(self, X: ArrayLike) -> HostArray:
-        """Predict with the boosted head.
+        """Predict with the patched model.
 
         Parameters
         ----------
@@ -303,7 +303,7 @@ class BaseLLBoost(MigratesOnLoad, MetaEstimatorMixin, BaseEstimator):
         if not self._task.accepts(model):
             name = type(unwrap(model).last).__name__
             raise ValueError(
-                f"{type(self).__name__} needs a {self._task.kind} as its head, and "
+                f"{type(self).__name__} needs a {self._task.kind} to patch, and "
                 f"{name} is not one."
             )
         if self.teacher is not None:
@@ -379,11 +379,11 @@ class BaseLLBoost(MigratesOnLoad, MetaEstimatorMixin, BaseEstimator):
 
     def _become(self, draft: Self, attributes: dict[str, Any]) -> Self:
         """Take on a finished fit, all at once."""
-        head = ("n_features_in_", "feature_names_in_")
+        columns = ("n_features_in_", "feature_names_in_")
         self.__dict__ = {
             name: value
             for name, value in vars(draft).items()
-            if name in head or not (name.endswith("_") or name == "_rounds")
+            if name in columns or not (name.endswith("_") or name == "_rounds")
         } | attributes
         return self
 
@@ -434,7 +434,7 @@ class BaseLLBoost(MigratesOnLoad, MetaEstimatorMixin, BaseEstimator):
         shared = {name: X for name, X in rows.items() if is_unread(X)}
         bare.__dict__ = self.__dict__ | dict.fromkeys(shared)
         twin = super(BaseLLBoost, bare).__sklearn_clone__().set_params(**shared)
-        # Cloning would forget the fitted steps before a frozen head, and refit them.
+        # Cloning would forget the fitted steps before a frozen model, and refit them.
         for name in "estimator", "teacher":
             model = getattr(self, name)
             if isinstance(model, Pipeline) and wrappers.is_frozen(model):

@@ -18,8 +18,8 @@ class LLBoostRegressor(HostScoreMixin, RegressorMixin, BaseLLBoost):
     """Patch a regressor with new rows, while protected rows keep their predictions.
 
     Wrap a fitted model in ``FrozenEstimator``, give the old rows as ``protect``, and
-    call ``fit`` on the new rows. The model's last linear map, its *head*, has weights
-    W, which become W + Δ for a Δ that is orthogonal to the protected rows.
+    call ``fit`` on the new rows. The model's last linear layer has the weights W,
+    which become W + Δ for a Δ that is orthogonal to the protected rows.
 
     That needs more features than protected rows. With fewer, give ``max_drift``,
     ``kernel`` or ``trees=True``. A model that is made of trees gets more trees, whose
@@ -27,6 +27,10 @@ class LLBoostRegressor(HostScoreMixin, RegressorMixin, BaseLLBoost):
 
     ``fit`` also takes ``must_fix``, for rows that have to come out right, and
     ``groups``, for rows that belong together. ``partial_fit`` adds new rows in rounds.
+
+    The parameters are in five groups: what to patch and with what (from ``estimator``),
+    what must stay (from ``max_drift``), the kind of patch (from ``trees``), the
+    search (from ``solver``), and the run (from ``validation_fraction``).
 
     Parameters
     ----------
@@ -37,20 +41,21 @@ class LLBoostRegressor(HostScoreMixin, RegressorMixin, BaseLLBoost):
         The rows to protect, as the frozen model takes them, or their summary. They
         need no targets. ``fit`` then takes the new rows, and keeps a copy of them for
         ``partial_fit``. The pickle of a fitted estimator holds rows only after that.
+    teacher : estimator, default=None
+        Another frozen model of the same rows, such as a retrained one. The patch moves
+        towards its outputs, as far as the promises allow, so X needs no targets. If
+        ``fit`` gets some, the model is kept unless the patch does better on them.
+    rules : sequence of Rule, default=None
+        Rules that are in force already, such as an earlier fit's ``rules_``. They are
+        added as they are, and new trees stay out of them. One that breaks a promise
+        raises :class:`~skboost.exceptions.ConflictError`, with its name.
+    ignore_columns : sequence of str or int, default=None
+        Names or positions of columns that added trees and kernels never read, nor what
+        a Pipeline makes of them. A patch of the model's own weights refuses them.
+
     max_drift : float, default=None
         Let each protected prediction move by at most this much, in the units of y.
         This works for any number of protected rows.
-    kernel : {"laplacian", "rbf"} or callable, default=None
-        Leave the model as it is, of whatever kind, and add a correction that is zero
-        on the protected rows. Those may number 20,000, or more with ``max_drift``.
-        For the Euclidean distance r between standardised rows, over ``length_scale``,
-        "laplacian" is exp(-r) and "rbf" is exp(-r²/2). A callable gets two matrices of
-        such scaled rows, and returns a value for each pair.
-    trees : bool or "auto", default="auto"
-        Patch the model by adding trees to it. "auto" does if it is made of trees and
-        ``kernel`` is None. Models of XGBoost and LightGBM, and scikit-learn's
-        ``GradientBoosting*``, come back as the same class. Added trees refuse ``rank``,
-        the random solver and a ``FeatureSubspace``.
     holdout : {array-like, sparse matrix}, default=None
         Unlabelled rows like those that the model serves, in the form of ``protect``.
         They must be independent, and neither have trained the model nor be protected.
@@ -59,20 +64,30 @@ class LLBoostRegressor(HostScoreMixin, RegressorMixin, BaseLLBoost):
     max_change_rate : float, default=None
         With 95% confidence, at most this share of rows like those of ``holdout``
         changes. The patch is held back as far as that takes.
-    rules : sequence of Rule, default=None
-        Rules that are in force already, such as an earlier fit's ``rules_``. They are
-        added as they are, and new trees stay out of them. One that breaks a promise
-        raises :class:`~skboost.exceptions.ConflictError`, with its name.
-    ignore_columns : sequence of str or int, default=None
-        Names or positions of columns that added trees and kernels never read, nor what
-        a Pipeline makes of them. A patch of the model's own weights refuses them.
-    teacher : estimator, default=None
-        Another frozen model of the same rows, such as a retrained one. The patch moves
-        towards its outputs, as far as the promises allow, so X needs no targets. If
-        ``fit`` gets some, the model is kept unless the patch does better on them.
 
-    Other Parameters
-    ----------------
+    trees : bool or "auto", default="auto"
+        Patch the model by adding trees to it. "auto" does if it is made of trees and
+        ``kernel`` is None. Boosted trees of XGBoost, LightGBM, CatBoost and
+        scikit-learn come back as the same class. Added trees refuse ``rank``, the
+        random solver and a ``FeatureSubspace``.
+    max_trees : int, default=300
+        The most rounds of boosting. Their number is chosen on held-out new rows. Each
+        row of ``must_fix`` may add one more tree.
+    kernel : {"laplacian", "rbf"} or callable, default=None
+        Leave the model as it is, of whatever kind, and add a correction that is zero
+        on the protected rows. Those may number 20,000, or more with ``max_drift``.
+        For the Euclidean distance r between standardised rows, over ``length_scale``,
+        "laplacian" is exp(-r) and "rbf" is exp(-r²/2). A callable gets two matrices of
+        such scaled rows, and returns a value for each pair.
+    length_scale : float or "auto", default="auto"
+        The kernel's reach, in standardised features. "auto" is 0.3, 1 or 3 times the
+        median distance between rows, whichever does best on held-out new rows.
+
+    solver : {"convex", "random"}, default="convex"
+        "convex" minimises the model's loss on the new rows, plus a penalty on the
+        drift of the protected ones. "random" is the LLBoost paper's search: the best
+        of ``n_candidates`` random draws. It refuses ``must_fix``, ``max_drift`` and
+        ``max_change_rate``.
     gamma : float, "scale" or "auto", default="auto"
         The largest Frobenius norm of Δ; 0 keeps the model. "scale" is ‖W‖/√d for d
         features. With "auto" the convex solver chooses it by the error on held-out new
@@ -83,27 +98,17 @@ class LLBoostRegressor(HostScoreMixin, RegressorMixin, BaseLLBoost):
         protected rows, or for a float in (0, 1) to those with that share of the
         squared singular values. Their predictions then move. None is all directions,
         or with ``max_drift`` none.
-    max_trees : int, default=300
-        The most rounds of boosting. Their number is chosen on held-out new rows. Each
-        row of ``must_fix`` may add one more tree.
-    length_scale : float or "auto", default="auto"
-        The kernel's reach, in standardised features. "auto" is 0.3, 1 or 3 times the
-        median distance between rows, whichever does best on held-out new rows.
+    n_candidates : int, default=10_000
+        The random solver's number of draws for each gamma.
     scoring : str or callable, default=None
         A scikit-learn scorer. The model is kept unless the patch scores better on the
         new rows, and the random solver ranks its draws by it. None is
         "neg_mean_squared_error", but a quantile, Huber or log-link model is then
         judged by its own loss.
+
     validation_fraction : float, default=0.2
         The share of X's distinct rows to set aside as new rows, if neither
         ``protect`` nor ``X_val`` is given.
-    solver : {"convex", "random"}, default="convex"
-        "convex" minimises the model's loss on the new rows, plus a penalty on the
-        drift of the protected ones. "random" is the LLBoost paper's search: the best
-        of ``n_candidates`` random draws. It refuses ``must_fix``, ``max_drift`` and
-        ``max_change_rate``.
-    n_candidates : int, default=10_000
-        The random solver's number of draws for each gamma.
     device : {"auto", "cpu", "cuda", "cuda:N"}, default="auto"
         Where to compute. "auto" uses CuPy if the input is on a GPU or the job is
         large, and a GPU is there. "cuda" without one is an error.
@@ -133,9 +138,9 @@ class LLBoostRegressor(HostScoreMixin, RegressorMixin, BaseLLBoost):
         The "change_rate" on ``holdout``, and the "gain" of ``scoring`` on the new rows,
         of ever bolder patches. Without ``max_change_rate`` they are the patch, shrunk.
     coef_, intercept_ : ndarray
-        The patched head's weights, in its own shapes. Absent with a kernel or trees.
+        The last layer's weights, in its own shapes. Absent with a kernel or trees.
     perturbation_ : ndarray of shape (n_outputs, d)
-        Δ. Its last column is the intercept's, if the head has one. With a ``kernel``,
+        Δ. Its last column is the intercept's, if there is one. With a ``kernel``,
         the correction's coordinates in an orthonormal basis. With added trees, a vector
         of their leaves' values, whose norm ``gamma`` then limits.
     n_trees_ : int
@@ -175,7 +180,7 @@ class LLBoostRegressor(HostScoreMixin, RegressorMixin, BaseLLBoost):
     --------
     LLBoostClassifier : The same for classifiers.
     compare_models : Report what a patch changes on other rows.
-    make_head : Make a head from raw weights.
+    make_head : Make a linear model from raw weights.
 
     Examples
     --------
@@ -219,13 +224,17 @@ class LLBoostClassifier(HostScoreMixin, ClassifierMixin, BaseLLBoost):
     """Patch a classifier with new rows, while protected rows keep their predictions.
 
     Wrap a fitted model in ``FrozenEstimator``, give the old rows as ``protect``, and
-    call ``fit`` on the new rows. The model's last linear map, its *head*, has weights
-    W, which become W + Δ. With more features than protected rows, those rows keep
+    call ``fit`` on the new rows. The model's last linear layer has the weights W,
+    which become W + Δ. With more features than protected rows, those rows keep
     their scores. With fewer, they keep their predicted labels. A model that is made of
     trees gets more trees, whose leaves are 0 wherever they hold a protected row.
 
     ``fit`` also takes ``must_fix``, for rows that have to come out right, and
     ``groups``, for rows that belong together. ``partial_fit`` adds new rows in rounds.
+
+    The parameters are in five groups: what to patch and with what (from ``estimator``),
+    what must stay (from ``preserve``), the kind of patch (from ``trees``), the
+    search (from ``solver``), and the run (from ``validation_fraction``).
 
     Parameters
     ----------
@@ -236,6 +245,21 @@ class LLBoostClassifier(HostScoreMixin, ClassifierMixin, BaseLLBoost):
         The rows to protect, as the frozen model takes them, or their summary. They
         need no labels. ``fit`` then takes the new rows, and keeps a copy of them for
         ``partial_fit``. The pickle of a fitted estimator holds rows only after that.
+    teacher : estimator, default=None
+        Another frozen model of the same rows, such as a retrained one. The patch moves
+        towards its outputs, as far as the promises allow, so X needs no targets. If
+        ``fit`` gets some, the model is kept unless the patch does better on them.
+    rules : sequence of Rule, default=None
+        Rules that are in force already, such as an earlier fit's ``rules_``. They are
+        added as they are, and new trees stay out of them. One that breaks a promise
+        raises :class:`~skboost.exceptions.ConflictError`, with its name.
+    ignore_columns : sequence of str or int, default=None
+        Names or positions of columns that added trees and kernels never read, nor what
+        a Pipeline makes of them. A patch of the model's own weights refuses them.
+    new_classes : {"error", "add"}, default="error"
+        What to do with labels that the model lacks. "add" gives each a new output,
+        and no protected row goes over to it. It needs a linear model.
+
     preserve : {"auto", "outputs", "labels"}, default="auto"
         What the protected rows keep: their scores, or only their predicted labels.
         "auto" keeps scores where that leaves room to learn: if the distinct protected
@@ -247,18 +271,11 @@ class LLBoostClassifier(HostScoreMixin, ClassifierMixin, BaseLLBoost):
     max_drift : float, default=None
         Let each score of a protected row move by at most this much. Scores are those
         of ``decision_function``, or for a model without one its log-probabilities.
-    kernel : {"laplacian", "rbf"} or callable, default=None
-        Leave the model as it is, of whatever kind, and add a correction to its scores
-        that is zero on the protected rows. Those may number 20,000, or more with
-        ``max_drift`` or ``preserve="labels"``. The model must predict the class with
-        the highest score, or be a threshold classifier.
-        :class:`LLBoostRegressor` defines the kernels.
-    trees : bool or "auto", default="auto"
-        Patch the model by adding trees to it, as in :class:`LLBoostRegressor`. "auto"
-        does if it is made of trees and ``kernel`` is None.
-    new_classes : {"error", "add"}, default="error"
-        What to do with labels that the model lacks. "add" gives each a new output,
-        and no protected row goes over to it. It needs a linear head.
+    margin : float or "auto", default="auto"
+        The lead in scores that a row of ``must_fix`` gets over every other class, and
+        that a protected label keeps, or its old lead if that was less. "auto" is 0.1
+        and 0.002. Raise it if the model will be quantised. Under "auto", a tree that
+        fixes a row gives it 1 more in log-odds, so that the fix holds nearby too.
     holdout : {array-like, sparse matrix}, default=None
         Unlabelled rows like those that the model serves, in the form of ``protect``.
         They must be independent, and neither have trained the model nor be protected.
@@ -267,25 +284,27 @@ class LLBoostClassifier(HostScoreMixin, ClassifierMixin, BaseLLBoost):
     max_change_rate : float, default=None
         With 95% confidence, at most this share of rows like those of ``holdout``
         changes. The patch is held back as far as that takes.
-    rules : sequence of Rule, default=None
-        Rules that are in force already, such as an earlier fit's ``rules_``. They are
-        added as they are, and new trees stay out of them. One that breaks a promise
-        raises :class:`~skboost.exceptions.ConflictError`, with its name.
-    ignore_columns : sequence of str or int, default=None
-        Names or positions of columns that added trees and kernels never read, nor what
-        a Pipeline makes of them. A patch of the model's own weights refuses them.
-    teacher : estimator, default=None
-        Another frozen model of the same rows, such as a retrained one. The patch moves
-        towards its outputs, as far as the promises allow, so X needs no targets. If
-        ``fit`` gets some, the model is kept unless the patch does better on them.
 
-    Other Parameters
-    ----------------
-    margin : float or "auto", default="auto"
-        The lead in scores that a row of ``must_fix`` gets over every other class, and
-        that a protected label keeps, or its old lead if that was less. "auto" is 0.1
-        and 0.002. Raise it if the model will be quantised. Under "auto", a tree that
-        fixes a row gives it 1 more in log-odds, so that the fix holds nearby too.
+    trees : bool or "auto", default="auto"
+        Patch the model by adding trees to it, as in :class:`LLBoostRegressor`. "auto"
+        does if it is made of trees and ``kernel`` is None.
+    max_trees : int, default=300
+        The most rounds of boosting. Their number is chosen on held-out new rows. Each
+        row of ``must_fix`` may add one more tree.
+    kernel : {"laplacian", "rbf"} or callable, default=None
+        Leave the model as it is, of whatever kind, and add a correction to its scores
+        that is zero on the protected rows. Those may number 20,000, or more with
+        ``max_drift`` or ``preserve="labels"``. The model must predict the class with
+        the highest score, or be a threshold classifier.
+        :class:`LLBoostRegressor` defines the kernels.
+    length_scale : float or "auto", default="auto"
+        The kernel's reach, as in :class:`LLBoostRegressor`.
+
+    solver : {"convex", "random"}, default="convex"
+        "convex" minimises the cross-entropy of the new rows, plus the KL divergence of
+        the protected ones from their old probabilities. "random" is the LLBoost
+        paper's search: the best of ``n_candidates`` random draws. It refuses
+        ``must_fix``, ``max_drift``, ``margin``, ``max_change_rate`` and new classes.
     gamma : float, "scale" or "auto", default="auto"
         The largest Frobenius norm of Δ; 0 keeps the model. "scale" is ‖W‖/√d for d
         features. With "auto" the convex solver chooses it on three folds of the new
@@ -296,26 +315,17 @@ class LLBoostClassifier(HostScoreMixin, ClassifierMixin, BaseLLBoost):
         protected rows, or for a float in (0, 1) to those with that share of the
         squared singular values. Their scores then move. None is all directions where
         scores are kept, and none where labels are or ``max_drift`` is given.
-    max_trees : int, default=300
-        The most rounds of boosting. Their number is chosen on held-out new rows. Each
-        row of ``must_fix`` may add one more tree.
-    length_scale : float or "auto", default="auto"
-        The kernel's reach, as in :class:`LLBoostRegressor`.
+    n_candidates : int, default=10_000
+        The random solver's number of draws for each gamma.
     scoring : str or callable, default=None
         A scikit-learn scorer. The model is kept unless the patch scores better on the
         new rows, and the random solver ranks its draws by it. None is "accuracy", but
         class weights then count, and a model with a threshold or with several labels
         a row is judged by its loss.
+
     validation_fraction : float, default=0.2
         The share of each class's distinct rows to set aside as new rows, if neither
         ``protect`` nor ``X_val`` is given.
-    solver : {"convex", "random"}, default="convex"
-        "convex" minimises the cross-entropy of the new rows, plus the KL divergence of
-        the protected ones from their old probabilities. "random" is the LLBoost
-        paper's search: the best of ``n_candidates`` random draws. It refuses
-        ``must_fix``, ``max_drift``, ``margin``, ``max_change_rate`` and new classes.
-    n_candidates : int, default=10_000
-        The random solver's number of draws for each gamma.
     device : {"auto", "cpu", "cuda", "cuda:N"}, default="auto"
         Where to compute. "auto" uses CuPy if the input is on a GPU or the job is
         large, and a GPU is there. "cuda" without one is an error.
@@ -358,7 +368,7 @@ class LLBoostClassifier(HostScoreMixin, ClassifierMixin, BaseLLBoost):
     --------
     LLBoostRegressor : The same for regressors.
     compare_models : Report what a patch changes on other rows.
-    make_head : Make a head from raw weights.
+    make_head : Make a linear model from raw weights.
 
     Examples
     --------

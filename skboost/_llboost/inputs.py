@@ -152,7 +152,7 @@ def check_named_alike(model: Any, protect: Any, X: Any, name: str) -> None:
         return
     if names_of(protect) and not (names_of(X) or hasattr(first, "feature_names_in_")):
         raise ValueError(
-            f"{name} has column names, but neither X nor the head has any, so it may "
+            f"{name} has column names, but neither X nor the model has any, so it may "
             f"have missed a transformer. {OUTER_PIPELINE} If its columns are the "
-            "head's, in the same order, give it as an array."
+            "model's, in the same order, give it as an array."
         )

@@ -42,6 +42,8 @@ from skboost._utils.containers import ask, evenly_spaced, take_rows
 MAX_PROTECTED = 10_000
 # What is left of the price for moving a protected row, now that it has a target.
 DRIFT_WEIGHT = 0.01
+# In least squares a row keeps this share of its weight, however sure the teacher is.
+LEAST_WEIGHT = 0.02
 # The targets have this multiple of the teacher's log-odds, which outweighs the old
 # model's noise. At 3 they gain a little more, and the log loss ends above the old one.
 SHARPNESS = 2.0
@@ -122,6 +124,10 @@ def taught(job: Job, teacher: Any, protected: Sample | FeatureSubspace) -> Job:
     if np.allclose(aims, scores, rtol=0, atol=allowed_rounding(head)):
         return replace(job, has_evidence=False)  # or the patch would only sharpen it
     loss, targets = _loss_and_targets(head, link, scores, aims)
+    if isinstance(link, DecisionLink) and isinstance(loss, Identity):
+        # So that the promises are met at the cost of rows far from any boundary.
+        doubt = link.curvature(aims, np) + 1e-300
+        weights = weights * (LEAST_WEIGHT + doubt / doubt.mean())
     training = TrainingSet(
         new, loss, scores, targets, weights, extra, DRIFT_WEIGHT, is_noisy=False
     )

@@ -227,13 +227,13 @@ def check_fit_arguments(
         wrappers.check_fitted(model)
         if X_val is None and protect is None:
             raise ValueError(
-                "A frozen head needs to know which rows to protect. Either call "
+                "A frozen model needs to know which rows to protect. Either call "
                 "fit(X_train, y_train, X_val=..., y_val=...), or set "
                 "protect=X_train and call fit on the new rows."
             )
     elif protect is not None or is_skorch(head):
         raise ValueError(
-            "With protect, or a skorch net, the head is used as it is. Fit it first, "
+            "With protect, or a skorch net, the model is used as it is. Fit it first, "
             "and wrap it in sklearn.frozen.FrozenEstimator."
         )
     elif wrappers.is_fitted(model):
