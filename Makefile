@@ -63,7 +63,7 @@ $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
 .venv/demo.stamp: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable ".[torch]" $(TORCH)
+	$(BIN)/python -m pip install --quiet --editable ".[torch]" $(TORCH) lightgbm pandas
 	touch $@
 
 .venv/dev.stamp: pyproject.toml | $(BIN)/python

@@ -2,33 +2,41 @@
 Quickstart
 ==========
 
-Patch boosted trees: fix reported mistakes by rules, and update them under a limit on
-the decisions that change. Then tune a patch of a linear model, and fit a Star ensemble.
+Fix reported mistakes of boosted trees by rules, and take on a retrained model under a
+limit on the decisions that change. Then tune a patch of a linear model, and fit Star.
 """
 
 import numpy as np
+import pandas as pd
+from lightgbm import Booster, LGBMClassifier
 from sklearn.base import clone
 from sklearn.datasets import load_diabetes, load_digits, make_friedman1
-from sklearn.ensemble import GradientBoostingClassifier, HistGradientBoostingRegressor
+from sklearn.ensemble import HistGradientBoostingRegressor
 from sklearn.frozen import FrozenEstimator
 from sklearn.linear_model import LinearRegression, LogisticRegression
 from sklearn.model_selection import GridSearchCV, train_test_split
 from sklearn.utils import shuffle
 
-from skboost import LLBoostClassifier, StarEnsembleRegressor, compare_models
+from skboost import (
+    LLBoostClassifier,
+    StarEnsembleRegressor,
+    compare_models,
+    wrap_booster,
+)
 
 rng = np.random.default_rng(0)
 
 
 def applicants(n, weight_of_years=0.0):
     """Return made-up applicants' income, debt and years in a job, and who repays."""
-    X = rng.integers([20, 0, 0], [120, 60, 30], (n, 3))
-    odds = (X[:, 0] - 70) / 12 - (X[:, 1] - 30) / 8 + weight_of_years * (X[:, 2] - 15)
-    return X, odds + rng.logistic(size=n) > 0
+    values = rng.integers([20, 0, 0], [120, 60, 30], (n, 3))
+    odds = (values - [70, 30, 15]) @ [1 / 12, -1 / 8, weight_of_years]
+    X = pd.DataFrame(values, columns=["income", "debt", "years"])
+    return X, pd.Series(odds + rng.logistic(size=n) > 0)
 
 
 def refit(model, old, new, weight=1.0):
-    X, y = (np.concatenate(parts) for parts in zip(old, new, strict=True))
+    X, y = (pd.concat(parts) for parts in zip(old, new, strict=True))
     weights = np.where(np.arange(len(y)) < len(old[1]), 1.0, weight)
     return clone(model).fit(X, y, sample_weight=weights)
 
@@ -38,39 +46,48 @@ def n_changed(model, other, X):
 
 
 old, reported, unseen = applicants(1000), applicants(20), applicants(10_000)
-trees = GradientBoostingClassifier(random_state=0).fit(*old)
+trees = LGBMClassifier(n_estimators=30, n_jobs=1, verbose=-1).fit(*old)
 wrong = [part[trees.predict(reported[0]) != reported[1]] for part in reported]
 booster = LLBoostClassifier(FrozenEstimator(trees), protect=old[0], random_state=0)
 patched = clone(booster).fit(*wrong, must_fix=True)
+# This is what save_model writes: LightGBM's own format, which needs no skboost.
+text = patched.estimator_.booster_.model_to_string()
+served = wrap_booster(Booster(model_str=text), [False, True])
 refits = (refit(trees, old, wrong, weight) for weight in 4.0 ** np.arange(6))
 weighted = next(each for each in refits if each.score(*wrong) == 1)
 
-print(
-    f"1. Fix {len(wrong[1])} mistakes of boosted trees (income x0, debt x1, years x2)\n"
-)
+print(f"1. Fix {len(wrong[1])} mistakes of a LightGBM model\n")
 print(patched.rules_, end="\n\n")
 print("   decisions changed   of 1,000 protected   of 10,000 unseen")
-for name, each in (("patched", patched), ("weighted refit", weighted)):
+for name, each in (("the patched file", served), ("weighted refit", weighted)):
     counts = (f"{n_changed(trees, each, rows[0]):18}" for rows in (old, unseen))
     print(f"   {name:18} ", *counts)
 
 # %%
-# Now years in a job have begun to count. The protected rows keep their labels, but that
-# says little of tomorrow's. A holdout of unlabelled rows does, and can set a limit.
+# Now years in a job have begun to count, and a retrained model knows it. It teaches the
+# old one. The protected rows keep their labels, but that says little of tomorrow's. A
+# holdout of unlabelled rows does, and can set a limit.
 
-new, holdout, test = (applicants(n, 0.3) for n in (1000, 3000, 10_000))
-booster.set_params(protect=old[0][:100], preserve="labels", holdout=holdout[0])
+new, holdout, test = (applicants(n, 0.3) for n in (2000, 3000, 10_000))
+retrained, protected = clone(trees).fit(*new), old[0][:100]
+booster.set_params(protect=protected, teacher=FrozenEstimator(retrained))
+limited = clone(booster).set_params(holdout=holdout[0], max_change_rate=0.05)
 
-print("\n2. Learn from 1,000 new rows, under a limit on the change rate\n")
-print("   on test rows        accuracy  changed")
+print("\n2. Take on a retrained model\n")
+print("   on test rows        accuracy  changed  of 100 protected")
 for name, each in (
     ("before", trees),
-    ("at most 5%", clone(booster).set_params(max_change_rate=0.05).fit(*new)),
-    ("no limit", clone(booster).fit(*new)),
-    ("refit", refit(trees, old, new)),
+    ("taught, at most 5%", limited.fit(new[0])),
+    ("taught, no limit", booster.fit(new[0])),
+    ("retrained", retrained),
 ):
-    report = compare_models(trees, each, *test)
-    print(f"   {name:18} {report.score_after:9.3f} {report.change_rate:8.1%}")
+    report, flips = (
+        compare_models(trees, each, *test),
+        n_changed(trees, each, protected),
+    )
+    print(
+        f"   {name:18} {report.score_after:9.3f} {report.change_rate:8.1%} {flips:17}"
+    )
 
 # %%
 # A linear model of digits meets a scanner that shifts each by a pixel. ``gamma`` limits

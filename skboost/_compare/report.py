@@ -172,7 +172,9 @@ class ChangeReport(MigratesOnLoad):
         ]
 
     def _change_lines(self) -> list[tuple[str, str]]:
-        rate = f"{self.change_rate:.1%}; at most {self.change_rate_bound:.1%}"
+        rate = (
+            f"{_percent(self.change_rate)}; at most {_percent(self.change_rate_bound)}"
+        )
         moves = (self.moves or ())[:MOST_LISTED]
         unit = " in probability" * self.in_probability
         return [
@@ -216,7 +218,7 @@ class ChangeReport(MigratesOnLoad):
         """Return a segment's report in one line."""
         changed = f"{len(self.changed):,} of {len(self.drifts):,} changed"
         if self.score_interval is None:
-            return f"{changed} ({self.change_rate:.1%})"
+            return f"{changed} ({_percent(self.change_rate)})"
         low, high = self.score_interval
         scores = f"{self.score_before:.3f} -> {self.score_after:.3f}"
         return f"{scores} ({low:+.3f} to {high:+.3f}); {changed}"
@@ -226,3 +228,8 @@ def _row(tag: str, cells: list[str], harms: bool = False) -> str:
     """Return a table's row, in which the users' names and values stay text."""
     inner = "".join(f"<{tag}>{html.escape(cell)}</{tag}>" for cell in cells)
     return f"""<tr{' class="harm"' * harms}>{inner}</tr>\n"""
+
+
+def _percent(share: float) -> str:
+    """Format a share, with more digits where it would otherwise pass for none."""
+    return f"{100 * share:.2g}%" if 0 < share < 0.001 else f"{share:.1%}"
