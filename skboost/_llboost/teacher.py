@@ -49,6 +49,8 @@ LEAST_WEIGHT = 0.02
 SHARPNESS = 2.0
 # A label changes only if the teacher prefers another by more than so much in log-odds.
 HEAD_START = 0.25
+# The log-odds of its label, for a teacher that gives nothing but labels.
+LABEL_LEAD = 2.0
 
 
 def check_teacher(teacher: Any, task: Any) -> None:
@@ -192,7 +194,11 @@ def _class_scores(
         _as_it_takes(teacher, take_rows(X, evenly_spaced(len(Sample(X)), N_TESTED)))
     )
     objective = read_objective(unwrapped.original)
-    plain = without_correction(unwrapped, objective, [tested], floored=True)
+    try:
+        plain = without_correction(unwrapped, objective, [tested], floored=True)
+    except ValueError:  # no scores decide its labels, as under hard voting
+        marks = head.classes[:, None] == predictions_of(teacher, head.model, X)
+        return _as_scores(link, LABEL_LEAD * link.temperature * marks, centred=True)
     scores, slope = plain.scores(inputs), plain.slope or 1.0
     level = plain.threshold or None
     if (cutter := unwrapped.thresholded) is not None:
@@ -201,9 +207,16 @@ def _class_scores(
     logits = per_class(scores - (level or 0.0))[:, order].T
     # Scores that come without probabilities have no unit but the head's own.
     logits *= slope * link.temperature if hasattr(plain, "predict_proba") else 1.0
+    return _as_scores(link, logits, centred=level is not None)
+
+
+def _as_scores(
+    link: Sigmoid | Softmax, logits: HostArray, *, centred: bool
+) -> HostArray:
+    """Give two classes one score. If ``centred``, a tie lies on the threshold."""
     if isinstance(link, Softmax):
         return logits
-    return np.diff(logits, axis=0) + (0.0 if level is None else link.threshold)
+    return np.diff(logits, axis=0) + centred * link.threshold
 
 
 def _as_it_takes(teacher: Any, X: Any) -> Any:

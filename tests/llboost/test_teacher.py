@@ -12,7 +12,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import sparse
 from sklearn.base import clone
 from sklearn.compose import make_column_transformer
-from sklearn.ensemble import RandomForestClassifier
+from sklearn.ensemble import RandomForestClassifier, VotingClassifier
 from sklearn.frozen import FrozenEstimator
 from sklearn.linear_model import LinearRegression, LogisticRegression, Ridge
 from sklearn.model_selection import FixedThresholdClassifier, GridSearchCV
@@ -98,6 +98,7 @@ TEACHERS = {
     "Pipeline": make_pipeline(ENCODE, LogisticRegression()),
     "scores only": make_pipeline(ENCODE, LinearSVC()),
     "forest": make_pipeline(ENCODE, RandomForestClassifier(30, random_state=0)),
+    "labels only": make_pipeline(ENCODE, VotingClassifier([("a", LinearSVC())])),
     "search": GridSearchCV(lgb.LGBMClassifier(**SMALL), {"num_leaves": [8]}, cv=2),
     "CatBoost": CatBoostClassifier(
         60, cat_features=("town",), verbose=0, allow_writing_files=False, thread_count=1

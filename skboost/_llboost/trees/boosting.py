@@ -144,45 +144,37 @@ class Boosting:
         self.scores, self._rng = self.new.scores.copy(), np.random.RandomState(seed)
         new, old = self.new.table, problem.protected
         kinds = problem.categorical, problem.max_cuts / 2
-        self._gate = find_gate(new[learned], old.table[old.sample()], *kinds, self._rng)
+        some = _some(np.flatnonzero(learned))
+        self._gate = find_gate(new[some], old.table[old.sample()], *kinds, self._rng)
         self._inside, new_out = rows_in(self._gate, new)
         near, old_out = rows_in(self._gate, old.table)
         self._left_out = np.add(new_out, old_out).tolist()
 
         # From here on, rows are counted among those inside the gate.
-        self._table, self._learned = (
-            new[self._inside],
-            learned[self._inside].nonzero()[0],
-        )
+        self._table = new[self._inside]
+        self._learned = np.flatnonzero(learned[self._inside])
         self._old = old = old.take(near)
+        self._both = np.asfortranarray(np.vstack([self._table, old.table]))
         self._change, self._blocked = np.zeros_like(old.scores), np.zeros(len(near))
-        self._sample, self._both = (
-            old.sample(),
-            np.asfortranarray(np.vstack([self._table, old.table])),
-        )
-        sample = old.table[self._sample]
-        self._grower = TreeGrower(self._table[self._learned], sample, *kinds)
-        self._features = self._grower.features(
-            np.vstack([self._table[self._learned], sample])
-        )
+        self._sample = old.sample()
+        samples = self._table[_some(self._learned)], old.table[self._sample]
+        self._grower = TreeGrower(*samples, *kinds)
+        self._features = self._grower.features(np.vstack(samples))
         # A segment's first round is one whole step for all of it.
         self._shifts, self._shares_trees = bool(self._gate), problem.shares_trees
 
     def add_trees(self) -> list[Tree]:
         """Grow one tree for each output, and return those that add anything."""
         own, extra = self._learned, self._blockers()
+        others, features = np.concatenate([self._sample, extra]), self._features
         if len(own) > MAX_NEW:
             own = self._rng.choice(own, MAX_NEW, replace=False)
-        others = np.concatenate([self._sample, extra])
-        features = self._features
-        if len(own) < len(self._learned):
             features = self._grower.features(
-                np.vstack([self._table[own], self._old.table[others]])
+                self._both[np.r_[own, len(self._table) + others]]
             )
         elif len(extra):
-            features = np.hstack(
-                [features, self._grower.features(self._old.table[extra])]
-            )
+            more = self._grower.features(self._old.table[extra])
+            features = np.hstack([features, more])
 
         trees, steps, shared = [], list(self._newton(own, others)), None
         if self._shares_trees:
@@ -291,6 +283,10 @@ class Boosting:
         blocked[self._sample] = 0
         rows = np.flatnonzero(blocked > 0.01)
         return rows[np.argsort(-blocked[rows], kind="stable")[:MAX_BLOCKERS]]
+
+
+def _some(rows: HostArray) -> HostArray:
+    return rows[evenly_spaced(len(rows), MAX_NEW)]
 
 
 def _crossing(link: Quantile, scores: HostArray) -> HostArray:

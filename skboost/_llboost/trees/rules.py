@@ -294,7 +294,7 @@ class Rules(list[Rule]):
         if version != JSON_VERSION:
             raise ValueError(
                 f"The rules have version {version!r}, and this skboost reads version "
-                f"{JSON_VERSION}. Upgrade skboost."
+                f"{JSON_VERSION}. If a later skboost wrote them, upgrade."
             )
         _check_count(len(stored := _listed(stored, "rules")), MAX_RULES, "rules")
         rules = cls()
