@@ -39,7 +39,9 @@ def test_no_label_flips(seed, n_outputs, n_protected, dtype, ties, solver, gamma
     y = logits(X @ (coef + rng.normal(size=coef.shape)).T).argmax(axis=1)
     protected = X[:n_protected]
     model = LLBoostClassifier(head, protect=protected, preserve="labels", solver=solver)
-    model.set_params(gamma=gamma, rank=rank, n_candidates=200, random_state=0)
+    model.set_params(gamma=gamma, rank=rank, random_state=0)
+    if solver == "random":
+        model.set_params(n_candidates=200)
     # A random head can be far below chance, which only a given gamma accepts.
     assume(gamma != "auto" or head.score(X[n_protected:], y[n_protected:]) >= 0.25)
     model.fit(X[n_protected:], y[n_protected:])
