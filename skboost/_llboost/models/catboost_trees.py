@@ -122,6 +122,8 @@ class CatBoostWriter(Writer):
         own, tables = self.copy_of_last(), None
         if "oblivious_trees" in self._stored:
             tables = _tables(roots, self.n_outputs)
+            if tables == {}:  # only rows that CatBoost refuses would change
+                return own
             if tables is None and (own := _without_symmetry(own, self._stored)) is None:
                 return None
         # A sum multiplies the leaves by the scale, which would round the old outputs.

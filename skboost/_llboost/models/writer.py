@@ -163,7 +163,7 @@ class Writer:
 
         ``plain`` returns that layer with no correction yet, for trees beside it.
         """
-        if not step.rounds:
+        if not any(step.trees()):
             return self.copy_of_last()
         step, reader = _with_only_what_is_cut(step, reader)
         if self.is_native and (written := self.write(step, reader)) is not None:

@@ -156,6 +156,17 @@ def test_categories_that_are_no_text_are_found(values):
         assert_allclose(served.predict(X) - model.predict(X), 2 * (X["floor"] == value))
 
 
+@pytest.mark.parametrize("policy", ["SymmetricTree", "Depthwise"])
+def test_rules_that_change_no_row_leave_the_outputs(policy):
+    X, y = flats(100, TOWNS, 3)
+    model = catboost(3, grow_policy=policy).fit(X, y)
+    for operator, change in ("is", 2.0), ("is not", 0.0):
+        served = add_rules(
+            model, [Rule([Condition("town", operator, None)], {"q": change})]
+        )
+        assert_array_equal(raw(served, X), raw(model, X))
+
+
 def test_a_rule_of_too_many_cuts_for_a_symmetric_tree_changes_the_form(tmp_path):
     rng, (X, y) = np.random.default_rng(0), flats(300, TOWNS, 3)
     X = X.assign(**{f"n{k}": rng.uniform(size=300) for k in range(9)})
