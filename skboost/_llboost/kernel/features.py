@@ -86,7 +86,8 @@ def distances(left: HostArray, right: HostArray) -> HostArray:
     squares = left @ (-2 * right.T)
     squares += sums
     # The product loses a small distance in its rounding, and a root magnifies that.
-    rows, columns = np.nonzero(squares < 1e-3 * sums)
+    close = np.flatnonzero(squares < 1e-3 * sums)  # much faster than nonzero in 2-D
+    rows, columns = np.unravel_index(close, squares.shape)
     for block in block_slices(len(rows), left.shape[1]):
         offsets = left[rows[block]] - right[columns[block]]
         squares[rows[block], columns[block]] = np.vecdot(offsets, offsets)

@@ -116,7 +116,7 @@ class KernelHead(ScoredHead, WeightsHead):
         points = Points.of(model, protected, new, settings)
         if not isinstance(settings.length_scale, str):
             return model._at(points, float(settings.length_scale), settings)
-        tried = [multiple * points.median_distance() for multiple in MULTIPLES]
+        tried = (points.median_distance() * np.array(MULTIPLES)).tolist()
         best = tried[0]
         if (fair := ~new.marks("must_fix")).any():
             evidence = replace(new.where(fair), must_fix=None, stay_right=None)
