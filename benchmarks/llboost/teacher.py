@@ -188,7 +188,9 @@ def star():
                     FrozenEstimator(model), protect=old[0], teacher=teacher
                 )
                 patch.set_params(random_state=0).fit(new[0])
-                scores += [teacher.score(*test), patch.score(*test)]
+                scores += [
+                    np.mean(m.predict(test[0]) == test[1]) for m in (teacher, patch)
+                ]
             runs.append(100 * (np.array(scores) - model.score(*test)))
         everything.append(runs)
         print_row(table.item, *(mean_and_spread(v, "+.2f") for v in np.transpose(runs)))
