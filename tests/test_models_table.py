@@ -163,7 +163,9 @@ CASES = {
             "values",
             DecisionTreeRegressor(random_state=0),
         ),
-        *on("classes", ensemble.RandomForestClassifier(**FEW_TREES)),
+        *on(
+            "classes", ensemble.RandomForestClassifier(min_samples_leaf=5, **FEW_TREES)
+        ),
     ],
     "a threshold classifier or a `TransformedTargetRegressor` around XGBoost or "
     "LightGBM": [

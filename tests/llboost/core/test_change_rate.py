@@ -55,7 +55,7 @@ def test_the_true_rate_seldom_exceeds_the_limit_and_comes_near_it(parameters):
 @pytest.mark.parametrize("kind", [{}, {"kernel": "laplacian"}, {"trees": True}])
 def test_the_rate_is_that_of_the_returned_model(limit, kind):
     head, old, holdout, new = population(0)
-    plain = LLBoostClassifier(head, protect=old, random_state=0, **kind).fit(*new)
+    plain = LLBoostClassifier(head, protect=old, random_state=1, **kind).fit(*new)
     model = clone(plain).set_params(holdout=holdout, max_change_rate=limit).fit(*new)
     report = compare_models(head, model, holdout)
     assert (plain.change_rate_, plain.change_rate_bound_) == (None, None)
