@@ -11,12 +11,13 @@ from problems import KINDS, SOLVERS, boost, booster_for, fit_head, make_data, ou
 from sklearn import config_context
 from sklearn.base import clone
 from sklearn.cross_decomposition import PLSRegression
+from sklearn.datasets import load_digits
 from sklearn.exceptions import NotFittedError
 from sklearn.frozen import FrozenEstimator
-from sklearn.linear_model import Ridge
+from sklearn.linear_model import LogisticRegression, Ridge
 from sklearn.model_selection import GridSearchCV, cross_val_score
 from sklearn.pipeline import Pipeline, make_pipeline
-from sklearn.preprocessing import StandardScaler
+from sklearn.preprocessing import MinMaxScaler, StandardScaler
 
 from skboost import LLBoostClassifier, LLBoostRegressor
 
@@ -190,3 +191,21 @@ def test_verbose_shows_a_progress_bar(kind, parameters, text, capsys):
 def test_importing_loads_no_extra():
     code = "import sys, skboost; print({'torch', 'skorch', 'cupy'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
+
+
+def test_a_patched_linear_pipeline_goes_to_skops_and_onnx():
+    import skops.io
+    from onnxruntime import InferenceSession
+    from skl2onnx import to_onnx
+
+    X, y = load_digits(return_X_y=True)
+    old = X[:300].astype(np.float32)
+    model = make_pipeline(MinMaxScaler(), LogisticRegression()).fit(old, y[:300])
+    patch = LLBoostClassifier(FrozenEstimator(model), protect=old)
+    served = patch.fit(np.roll(X[300:600], 1, axis=1), y[300:600]).estimator_
+    assert patch.status_ == "boosted"
+    loaded = skops.io.loads(skops.io.dumps(served))
+    assert_array_equal(loaded.predict(X), served.predict(X))
+    graph = to_onnx(served, old[:1]).SerializeToString()
+    labels, _ = InferenceSession(graph).run(None, {"X": old})
+    assert_array_equal(labels, model.predict(old))

@@ -9,8 +9,10 @@ import dask.array as da
 import joblib
 import numpy as np
 import pytest
+import sklearn
 from distributed import Client, LocalCluster
 from numpy.testing import assert_allclose, assert_array_equal
+from packaging.version import Version
 from problems import drifted_classes, peak_of
 from sklearn.model_selection import GridSearchCV, KFold
 
@@ -108,6 +110,8 @@ def test_a_bad_chunk_is_named():
 
 @pytest.mark.parametrize("fragile", [False, True])
 def test_a_grid_search_gives_the_serial_result(fragile, client, tmp_path):
+    if fragile and Version(sklearn.__version__) >= Version("1.10"):
+        pytest.skip("The search has a Bunch of its own, which only one worker gets.")
     crash, X, y = Crash(tmp_path), DATA.X_test, DATA.y_test
     protect = FeatureSubspace.from_array(DATA.X_train)
     folds = list(KFold(3).split(X))

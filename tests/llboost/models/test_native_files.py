@@ -267,6 +267,7 @@ def test_every_promise_holds_in_the_reloaded_file(
     ],
     ids=lambda model: type(model).__name__,
 )
+@pytest.mark.filterwarnings("ignore:.*`booster=dart` is deprecated")  # since 3.4
 def test_other_modes_and_objectives_keep_their_class(model):
     n_classes = 3 * is_classifier(model)
     old, (X, y) = rows(0, 120, n_classes), rows(1, 400, n_classes, 1.1)
@@ -409,7 +410,7 @@ def test_a_bare_booster_and_wrong_classes_get_their_remedies():
     assert wrap_booster(booster).classes_.tolist() == [0, 1]
     with pytest.raises(ValueError, match="2 distinct labels"):
         wrap_booster(booster, ["a", "b", "c"])
-    with pytest.raises(ValueError, match="Leave classes out"):
+    with pytest.raises(ValueError, match="Leave classes and threshold out"):
         wrap_booster(LGBMRegressor(**LGB).fit(X, y).booster_, ["a", "b"])
     with pytest.raises(TypeError, match="FrozenEstimator"):
         wrap_booster(LGBMRegressor())

@@ -274,7 +274,7 @@ def edited(old, new):
         (edited('"age"', "null"), "T-17.*A column"),
         (edited("-2.0,", '-2.0, "change": 1,'), "'change' stands twice.*T-17"),
         (edited("false", "false,"), "not valid JSON.*line"),
-        (edited('"version": 1', '"version": 2'), "Upgrade"),
+        (edited('"version": 1', '"version": 2'), "upgrade"),
         ("[" * 100_000, "not valid JSON"),
         (json.dumps({"version": 1, "rules": [{}] * 10_001}), "at most 10,000 rules"),
     ],
