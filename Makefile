@@ -42,7 +42,8 @@ test-oldest: .venv/dev.stamp
 		scikit-learn==1.6.0 scipy==1.14.1 numpy==2.1.3 \
 		lightgbm==4.6.0 $(XGBOOST)==2.1.4 catboost==1.2.8
 	PYTHONPATH=$(CURDIR)/.venv/oldest $(PYTEST) -W "ignore:Passing a non-Collection iterable" \
-		-W "ignore:X does not have valid feature names, but LGBM"
+		-W "ignore:X does not have valid feature names, but LGBM" \
+		-W "ignore:X does not have valid feature names, but Capped"
 
 # Without torch, so conftest.py leaves out the files that need it.
 test-newest:

@@ -98,6 +98,8 @@ def fitted(library, name, classifier=False):
         if re.match("rank|lambdarank|xe_|xendcg", name):
             return super(kind, model).fit(X, y, group=[60])
         return model.fit(X, y)
+    if name == "RMSPE":
+        pytest.importorskip("catboost", "1.2.9")
     if library == "catboost":
         loss = ":".join(filter(None, [name, CATBOOST_OPTIONS.get(name)]))
         kind = CatBoostClassifier if classifier else CatBoostRegressor

@@ -61,9 +61,11 @@ def test_picked_mistakes_are_refused_and_an_always_wrong_segment_is_not(
     ],
 )
 def test_a_model_of_relative_errors_gains_in_those(model):
+    power = 2 if "RMSPE" in str(model.get_params()) else 1
+    if power == 2:
+        pytest.importorskip("catboost", "1.2.9")
     y = np.exp(3 + NOISE)
     patched = patch(model.fit(OLD, y[:400])).fit(NEW + APART, 3 * y[400:600])
-    power = 2 if "RMSPE" in str(model.get_params()) else 1
     before, after = (
         np.mean(np.abs(each.predict(TEST + APART) / (3 * y[600:]) - 1) ** power)
         for each in (model, patched)

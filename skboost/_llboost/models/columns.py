@@ -147,9 +147,7 @@ class ColumnReader:
     def _values(self, table: Any, j: int) -> list[Any]:
         """Return a column's categories, with None for a missing value."""
         layout, own = self.layout, self.categories[j][: self.n_own[j]]
-        if sparse.issparse(table) or (
-            layout.takes_codes and not _is_category(table, j)
-        ):
+        if sparse.issparse(table) or (layout.takes_codes and not is_category(table, j)):
             numbers = self._numbers(table, np.array([j])).ravel().tolist()
             if not layout.takes_codes:
                 return [None if math.isnan(value) else value for value in numbers]
@@ -206,7 +204,8 @@ def is_missing(value: Any) -> bool:
     return value is None or not ((same := value == value) is True or same is np.True_)
 
 
-def _is_category(table: Any, j: int) -> bool:
+def is_category(table: Any, j: int) -> bool:
+    """Tell whether a column of arranged rows has a categorical type."""
     is_frame = isinstance(table, nw.DataFrame)
     return is_frame and table[:, j].dtype in (nw.Categorical, nw.Enum)
 
@@ -216,7 +215,7 @@ def own_categories(layout: Layout, tables: list[Any]) -> dict[int, tuple[Any, ..
     if not layout.categories:
         return {}
     typed = (
-        [j for j in range(table.shape[1]) if _is_category(table, j)] for table in tables
+        [j for j in range(table.shape[1]) if is_category(table, j)] for table in tables
     )
     for columns in (*typed, layout.categorical or ()):
         if len(columns) == len(layout.categories):
@@ -231,7 +230,7 @@ def _mended(stored: tuple[Any, ...], tables: list[Any], j: int) -> tuple[Any, ..
     XGBoost cuts the bytes of pandas' text by counts of characters.
     """
     for table in tables:
-        levels = _levels(table, j) if _is_category(table, j) else []
+        levels = _levels(table, j) if is_category(table, j) else []
         if levels and all(isinstance(level, str) for level in levels):
             text, cuts = (
                 "".join(levels).encode(),
@@ -261,7 +260,7 @@ def _word_columns(layout: Layout, table: Any) -> list[int]:
     converts = layout.categorical is not None and not layout.takes_codes
 
     def holds_words(j: int) -> bool:
-        if _is_category(table, j) and not converts:
+        if is_category(table, j) and not converts:
             return True
         cells = cells_of(table, j)
         try:

@@ -8,6 +8,7 @@ in. Rules use this to speak of the user's own columns.
 
 import copy
 import re
+from collections import UserList
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -137,6 +138,8 @@ def _positions(wanted: Any, names: list[str], width: int) -> list[int]:
         start = names.index(start) if isinstance(start, str) else start
         stop = names.index(stop) + 1 if isinstance(stop, str) else stop
         return list(range(width)[start : stop : wanted.step])
+    if isinstance(wanted, UserList):  # scikit-learn 1.6's remainder warns when read
+        wanted = wanted.data
     wanted = np.atleast_1d(list(wanted) if np.ndim(wanted) else wanted)
     if wanted.dtype.kind in "biu":
         return np.arange(width)[wanted].tolist()

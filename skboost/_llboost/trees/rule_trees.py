@@ -160,6 +160,8 @@ class Translator:
         self._columns = defaultdict[str, list[int]](list)
         for column, name in enumerate(wording.names):
             self._columns[name].append(column)
+            if wording.reads_codes(column):  # as a fit on categories has named them
+                self._columns[f"transformed {name}"].append(column)
 
     def rounds(
         self, rules: Sequence[Rule], classes: Any, n_outputs: int

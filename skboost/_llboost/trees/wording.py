@@ -15,7 +15,7 @@ from typing import Any
 import narwhals.stable.v2 as nw
 import numpy as np
 
-from skboost._llboost.models.columns import arranged, cells_of, is_missing
+from skboost._llboost.models.columns import arranged, cells_of, is_category, is_missing
 from skboost._llboost.models.origins import Origin, given_names, numbered, trace_columns
 from skboost._llboost.models.tree import Box, Cut
 from skboost._llboost.models.writer import LARGEST_VALUE, TableReader
@@ -61,7 +61,13 @@ class Wording:
         for j in reader.used.tolist():
             name, origin = made[j], origins[j]
             scaled_codes = origin.is_scaled and j in columns.categories
-            if origin.steps is None or (scaled_codes and origin.categories is None):
+            tables = (arranged(X, tuple(given)) for X in samples if is_table(X))
+            unnamed = self.reads_codes(j) and any(
+                is_category(table, i) for table in tables for i in origin.sources
+            )
+            if origin.steps is None or (
+                (scaled_codes or unnamed) and origin.categories is None
+            ):
                 # Its name must not pass for that of a column with other values.
                 name = f"transformed {name}" if name in given else name
                 origin = Origin(origin.sources)
@@ -74,6 +80,14 @@ class Wording:
         )
         self._samples, self._own_values = samples, cache(self._values_by_text)
         self.codes = cache(self._codes_of_categories)
+
+    def reads_codes(self, column: int) -> bool:
+        """Tell whether the model splits categories by position, and lacks their names.
+
+        XGBoost does before version 3.1, as does any model that was fitted on an array.
+        """
+        columns = self.reader.columns
+        return columns.layout.takes_codes and columns.n_own.get(column) == 0
 
     def is_encoded(self, column: int) -> bool:
         """Tell whether a column is what an encoder has made of some categories."""

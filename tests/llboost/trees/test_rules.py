@@ -6,6 +6,7 @@ import pickle
 import numpy as np
 import pandas as pd
 import pytest
+import xgboost
 from catboost import CatBoostRegressor
 from lightgbm import LGBMClassifier, LGBMRegressor
 from numpy.testing import assert_allclose, assert_array_equal
@@ -31,7 +32,7 @@ from sklearn.preprocessing import (
 from skrub import TableVectorizer
 from xgboost import XGBRegressor
 
-from skboost import LLBoostClassifier, LLBoostRegressor
+from skboost import LLBoostClassifier, LLBoostRegressor, add_rules
 from skboost.exceptions import ConflictError
 
 FEW = {"n_estimators": 8, "max_depth": 3, "n_jobs": 1}
@@ -160,13 +161,20 @@ def test_a_row_gets_a_rules_change_exactly_if_it_passes_its_conditions(seed, nam
 
     near = (neighbours(rule, fixes[k : k + 1], rng) for k, rule in enumerate(rules))
     rows = pd.concat([X, *near])
-    covered = np.array([passes(rule, rows) for rule in rules])
+    # Before 3.1, XGBoost knows a category only by its position.
+    coded = "transformed job" in str(rules)
+    assert coded == (isinstance(model, XGBRegressor) and xgboost.__version__ < "3.1")
+    codes = rows["job"].cat.codes.where(rows["job"].notna())
+    read = rows.assign(**{"transformed job": codes})
+    if coded:
+        assert_array_equal(add_rules(model, rules).predict(rows), patched.predict(rows))
+    covered = np.array([passes(rule, read) for rule in rules])
     said = [rule.change for rule in rules] @ covered
     assert_allclose(patched.predict(rows) - model.predict(rows), said, atol=1e-4)
     assert covered.sum(axis=0).max() == 1
     assert_array_equal(covered[:, :212], np.eye(12, 212, 200))
     assert len(str(rules).splitlines()) == 12
-    assert "job == '" in str(rules)
+    assert coded or "job == '" in str(rules)
 
 
 def test_a_column_that_does_not_map_back_is_not_taken_for_the_users():
