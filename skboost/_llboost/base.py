@@ -438,7 +438,8 @@ class BaseLLBoost(MigratesOnLoad, MetaEstimatorMixin, BaseEstimator):
         for name in "estimator", "teacher":
             model = getattr(self, name)
             if isinstance(model, Pipeline) and wrappers.is_frozen(model):
-                setattr(twin, name, copy.deepcopy(model))
+                last = unwrap(model).last  # is shared, as FrozenEstimator shares it
+                setattr(twin, name, copy.deepcopy(model, {id(last): last}))
         return twin
 
     def __sklearn_is_fitted__(self) -> bool:
