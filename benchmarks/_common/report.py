@@ -31,6 +31,11 @@ def cpu_timed(function, *arguments, **options):
     return function(*arguments, **options), time.process_time() - start
 
 
+def cpu_seconds(function, *arguments):
+    """Return the CPU time of one call."""
+    return cpu_timed(function, *arguments)[1]
+
+
 def peak_bytes(function):
     """Return the most that ``function()`` has allocated at any one time."""
     tracemalloc.start()

@@ -17,7 +17,7 @@ from sklearn.frozen import FrozenEstimator
 
 from benchmarks._common.release import in_release
 from benchmarks._common.report import (
-    cpu_timed,
+    cpu_seconds,
     mean_and_spread,
     print_header,
     print_row,
@@ -164,10 +164,6 @@ def digits():
         print_row(
             method, *(mean_and_spread(each, ".1f") for each in np.transpose(rows))
         )
-
-
-def cpu_seconds(function, *arguments):
-    return cpu_timed(function, *arguments)[1]
 
 
 def seconds_and_errors():

@@ -24,7 +24,13 @@ from scipy.stats import gmean
 from sklearn.base import is_classifier
 from sklearn.datasets import make_classification, make_friedman1
 
-from benchmarks._common.report import peak_bytes, print_header, print_row, run_cases
+from benchmarks._common.report import (
+    cpu_seconds,
+    peak_bytes,
+    print_header,
+    print_row,
+    run_cases,
+)
 from benchmarks.star import table_rivals
 from benchmarks.star.tables import CLASSIFICATION, REGRESSION
 from skboost import StarEnsembleClassifier, StarEnsembleRegressor
@@ -43,12 +49,6 @@ NAMES = [
     "digits",
 ]
 N_ROWS = 100_000
-
-
-def cpu_seconds(function, *arguments):
-    start = time.process_time()
-    function(*arguments)
-    return time.process_time() - start
 
 
 def predictor(model):

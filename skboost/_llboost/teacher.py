@@ -36,7 +36,7 @@ from skboost._llboost.models.wrappers import unwrap
 from skboost._llboost.trees.head import N_TESTED
 from skboost._utils.backend import HostArray
 from skboost._utils.blocks import fetch_rows, is_unread
-from skboost._utils.containers import ask, evenly_spaced, take_rows
+from skboost._utils.containers import ask, count_rows, evenly_spaced, take_rows
 
 # The most protected rows on which the teacher is asked.
 MAX_PROTECTED = 10_000
@@ -190,9 +190,7 @@ def _class_scores(
     assert head.classes is not None
     unwrapped = unwrap(teacher)
     inputs = unwrapped.transform(_as_it_takes(teacher, X))
-    tested = unwrapped.transform(
-        _as_it_takes(teacher, take_rows(X, evenly_spaced(len(Sample(X)), N_TESTED)))
-    )
+    tested = take_rows(inputs, evenly_spaced(count_rows(inputs), N_TESTED))
     objective = read_objective(unwrapped.original)
     try:
         plain = without_correction(unwrapped, objective, [tested], floored=True)
